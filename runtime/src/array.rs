@@ -1,0 +1,167 @@
+//! The runtime's tensor: a layout over a slot on a device, with no gradient.
+
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::job::{Job, Output, Task};
+use crate::memory::{BufferSlot, HostData};
+use crate::sched::Promise;
+use crate::{
+    Call, DType, Device, Element, Error, Layout, Op, Operand, Result, View, ensure, waiting,
+};
+
+/// The inputs of an op.
+pub type Arrays = SmallVec<[Array; 2]>;
+
+/// A handle to a value that is computed, or will be.
+#[derive(Clone)]
+pub struct Array {
+    pub(crate) slot: Arc<BufferSlot>,
+    layout: Layout,
+    dtype: DType,
+    device: Device,
+}
+
+impl Array {
+    /// Checks `op` and queues it on `device`. Inputs whose handles are moved in can be overwritten.
+    pub fn submit(op: Op, inputs: Arrays, device: Device) -> Result<Self> {
+        for input in &inputs {
+            input.check_device(device)?;
+        }
+        let (layout, dtype) = op.output(&inputs)?;
+        Ok(Self::queue(device, layout, dtype, inputs, |output| Task::Compute(op, output)))
+    }
+
+    /// A tensor of `data`, in row-major order. A host device keeps the `Vec` itself.
+    pub fn from_vec<T: Element>(data: Vec<T>, shape: &[usize], device: Device) -> Result<Self> {
+        let layout = Layout::packed(shape)?;
+        let (given, needed) = (data.len(), layout.len());
+        ensure!(given == needed, Shape, "shape {shape:?} needs {needed} elements, not {given}");
+        let adopt = |output| Task::Adopt(HostData::new(data), output);
+        let on_host = Self::queue(device, layout, T::DTYPE, Arrays::new(), adopt);
+        if device.is_host() { Ok(on_host) } else { on_host.copied_by(device, Task::Upload) }
+    }
+
+    /// The same elements seen through `view`. Only a reshape that strides cannot express copies.
+    pub fn view(self, view: &View) -> Result<Self> {
+        match view.apply(&self.layout)? {
+            Some(layout) => Ok(Self { layout, ..self }),
+            None => self.copy()?.view(view),
+        }
+    }
+
+    /// The same values on `device`.
+    pub fn to(self, device: Device) -> Result<Self> {
+        if device == self.device {
+            return Ok(self);
+        }
+        self.on_host()?.copied_by(device, Task::Upload)
+    }
+
+    /// The same values in row-major order, copied only if they are not.
+    pub fn contiguous(self) -> Result<Self> {
+        if self.layout.is_contiguous() { Ok(self) } else { self.copy() }
+    }
+
+    /// The same values in row-major order from the start of a buffer, as a commit needs its state.
+    pub fn packed(self) -> Result<Self> {
+        if self.layout.is_packed() { Ok(self) } else { self.copy() }
+    }
+
+    /// Whether the op that makes it has run or failed. Never waits.
+    pub fn is_ready(&self) -> bool {
+        self.slot.get().is_some()
+    }
+
+    /// Where its elements lie.
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The lengths of its axes.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        self.layout.shape()
+    }
+
+    /// The type of its elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The device that holds it.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    #[inline]
+    pub(crate) fn check_device(&self, device: Device) -> Result<()> {
+        let own = self.device;
+        ensure!(own == device, Device, "tensors are on {device} and {own}; move one with `.to()`");
+        Ok(())
+    }
+
+    /// A handle whose slot holds the values contiguously in host memory. For a remote device it is
+    /// good only for reading and uploading.
+    pub(crate) fn on_host(self) -> Result<Self> {
+        let device = self.device;
+        ensure!(device.has_data(), Device, "a tensor on the {device} device has no data");
+        let contiguous = self.contiguous()?;
+        if device.is_host() { Ok(contiguous) } else { contiguous.copied_by(device, Task::Download) }
+    }
+
+    /// A handle that is filled through the returned output.
+    #[inline]
+    pub(crate) fn promised(device: Device, layout: Layout, dtype: DType) -> (Self, Output) {
+        let (promise, slot) = Promise::new();
+        (Self { slot, layout: layout.clone(), dtype, device }, Output { promise, layout, dtype })
+    }
+
+    /// How a kernel sees it, once its slot is filled.
+    #[inline]
+    pub(crate) fn operand(&self) -> Result<Operand<'_>> {
+        let buffer = self.slot.wait().as_ref().map_err(Error::clone)?;
+        Ok(self.operand_at(buffer.address()))
+    }
+
+    #[inline]
+    pub(crate) fn operand_at(&self, address: usize) -> Operand<'_> {
+        Operand { address, layout: &self.layout, dtype: self.dtype }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.layout.len() * self.dtype.size()
+    }
+
+    pub(crate) fn describe(&self) -> (DType, &[usize], Device) {
+        (self.dtype, self.shape(), self.device)
+    }
+
+    fn copy(self) -> Result<Self> {
+        let device = self.device;
+        Self::submit(Op::Copy, smallvec![self], device)
+    }
+
+    fn copied_by(self, device: Device, task: fn(Output) -> Task) -> Result<Self> {
+        let (layout, dtype) = (Layout::packed(self.shape())?, self.dtype);
+        Ok(Self::queue(device, layout, dtype, smallvec![self], task))
+    }
+
+    #[inline]
+    fn queue(
+        device: Device,
+        layout: Layout,
+        dtype: DType,
+        inputs: Arrays,
+        task: impl FnOnce(Output) -> Task,
+    ) -> Self {
+        let (array, output) = Self::promised(device, layout, dtype);
+        device.post(Job::new(task(output), inputs, Call::current_or("a primitive")));
+        waiting::finish_if_synchronous(&array.slot);
+        array
+    }
+}

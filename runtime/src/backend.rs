@@ -1,0 +1,107 @@
+//! What a device must provide.
+//!
+//! A back end may only launch work and finish it later, provided that it runs launches in order.
+//! An output is published as soon as it is launched, since later launches on the device come after
+//! it, and freed buffers are reused in that same order. Whatever leaves the device waits for a
+//! [`Fence`].
+
+use std::sync::Arc;
+
+use crate::op::Program;
+use crate::sched::{Promise, Slot};
+use crate::{Allocator, DType, Error, Layout, Op, Result};
+
+/// A tensor as a kernel sees it. Only the runtime makes one, and every element that its layout
+/// reaches lies in a live buffer.
+#[derive(Clone, Copy)]
+pub struct Operand<'a> {
+    pub(crate) address: usize,
+    pub(crate) layout: &'a Layout,
+    pub(crate) dtype: DType,
+}
+
+impl<'a> Operand<'a> {
+    /// The start of its buffer, which the layout's offset counts from. On the host this is a pointer
+    /// with exposed provenance, aligned for the dtype.
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// Where its elements lie.
+    #[inline]
+    pub fn layout(&self) -> &'a Layout {
+        self.layout
+    }
+
+    /// The lengths of its axes.
+    #[inline]
+    pub fn shape(&self) -> &'a [usize] {
+        self.layout.shape()
+    }
+
+    /// The type of its elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+}
+
+/// The kernels of a device. It is made and used on the actor's thread alone. Arguments have passed
+/// the runtime's checks, and a panic fails only the op at hand.
+pub trait Backend {
+    /// Computes `op` into `output`, which is packed and holds arbitrary bytes. It may be empty, but
+    /// only for ops that must still check their indices or run the user's code.
+    ///
+    /// For `Map` any one input, and for `Place` and `Scatter` the base, may have been donated: it then
+    /// has the output's address, layout and dtype. No other input overlaps the output.
+    fn launch(
+        &mut self,
+        op: &Op,
+        inputs: &[Operand<'_>],
+        output: Operand<'_>,
+        scratch: &'static Allocator,
+    ) -> Result<()>;
+
+    /// Runs `program` on each element of `operands`, which have one non-empty shape, and overwrites
+    /// operand `i` with result `i`. All results see the old values. The overwritten operands are
+    /// packed and overlap nothing. If `condition`, one `bool`, is false, nothing is written.
+    ///
+    /// It must not need device memory: a commit has allocated all that it may.
+    fn update(
+        &mut self,
+        program: &Program,
+        operands: &[Operand<'_>],
+        condition: Option<Operand<'_>>,
+    ) -> Result<()>;
+
+    /// Copies contiguous, non-empty `source` in host memory to packed `target` on the device.
+    fn upload(&mut self, source: Operand<'_>, target: Operand<'_>) -> Result<()>;
+
+    /// Copies contiguous, non-empty `source` on the device to packed `target` in host memory.
+    fn download(&mut self, source: Operand<'_>, target: Operand<'_>) -> Result<()>;
+
+    /// A fence behind all that was launched so far, or `None` if that has finished.
+    fn fence(&mut self) -> Option<Fence>;
+}
+
+/// A point in a device's work.
+pub struct Fence(pub(crate) Arc<Slot<(), Error>>);
+
+/// Reports, from any thread, that a device has reached a [`Fence`].
+pub struct FenceSignal(Promise<(), Error>);
+
+impl Fence {
+    /// A fence that has not been reached, and the means to say when it has.
+    pub fn new() -> (Self, FenceSignal) {
+        let (promise, slot) = Promise::new();
+        (Self(slot), FenceSignal(promise))
+    }
+}
+
+impl FenceSignal {
+    /// An error means that the device is lost: all later ops on it fail with that error.
+    pub fn reached(self, outcome: Result<()>) {
+        self.0.fill(outcome);
+    }
+}

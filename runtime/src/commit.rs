@@ -1,0 +1,254 @@
+//! The one way that state changes: all of it or none, across any number of devices.
+//!
+//! Each device runs two jobs, and both accept failed inputs. [`Prepare`] takes sole ownership of the
+//! state, which is all the allocation there is, and gives the device's verdict. [`Apply`] waits for
+//! the verdicts of all devices, and then either updates in place or passes the buffers on untouched.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::executor::Executor;
+use crate::job::{BufferPromise, Job, Task};
+use crate::op::Program;
+use crate::{
+    Array, Arrays, Buffer, Call, DType, Device, Error, Layout, Op, Operand, Result, bail, ensure,
+    waiting,
+};
+
+/// A pointwise change to some state.
+pub struct Update<'a> {
+    /// Takes the states and then the operands, and has one result for each state.
+    pub program: Arc<Program>,
+    /// Packed tensors of one shape on one device. A commit replaces these handles.
+    pub states: Vec<&'a mut Array>,
+    /// Other inputs, of the same shape and device.
+    pub operands: Vec<Array>,
+}
+
+impl Update<'_> {
+    fn check(&self) -> Result<Device> {
+        let Some(first) = self.states.first() else { bail!(Argument, "an update needs a state") };
+        let inputs: Vec<&Array> = self.states.iter().map(|s| &**s).chain(&self.operands).collect();
+        for input in &inputs {
+            input.check_device(first.device())?;
+            let (own, wanted) = (input.shape(), first.shape());
+            ensure!(own == wanted, Shape, "cannot update shape {wanted:?} from shape {own:?}");
+        }
+        let dtype_of = |i: usize| inputs.get(i).map(|input| input.dtype());
+        self.program.check(dtype_of)?;
+        let results =
+            self.program.results().iter().map(|&arg| self.program.dtype_of(arg, dtype_of));
+        let same = results.eq(self.states.iter().map(|state| Some(state.dtype())));
+        ensure!(same, DType, "an update must keep the dtype of its state, {}", first.dtype());
+        let packed = self.states.iter().all(|state| state.layout().is_packed());
+        ensure!(packed, Argument, "the state of an update must be packed");
+        Ok(first.device())
+    }
+}
+
+/// Queues `updates`, which all happen unless one of their inputs has failed, memory runs out, or
+/// `condition`, a single `bool`, is false. On `Err` nothing was queued and no handle has changed.
+pub fn commit(updates: Vec<Update<'_>>, condition: Option<&Array>) -> Result<Verdict> {
+    let call = Call::current_or("commit");
+    if let Some(condition) = condition {
+        ensure!(condition.dtype() == DType::Bool, DType, "the condition must be bool");
+        ensure!(condition.layout().len() == 1, Shape, "the condition must be a single element");
+    }
+    let mut shares: Vec<Share> = Vec::new();
+    for update in updates {
+        let device = update.check()?;
+        match shares.iter_mut().find(|share| share.device == device) {
+            Some(share) => share.updates.push(update),
+            None => {
+                let condition = condition.map(|flag| flag.clone().to(device)).transpose()?;
+                shares.push(Share { device, updates: vec![update], condition });
+            }
+        }
+    }
+    let no_data = Layout::packed(&[0])?;
+    let verdict_on = |device| Array::promised(device, no_data.clone(), DType::Bool);
+    let mut prepared = Vec::new();
+    for share in &mut shares {
+        let (mut inputs, states) = share.swap_states();
+        inputs.extend(share.needs());
+        let (handle, output) = verdict_on(share.device);
+        let task = Task::Prepare(Prepare { states, verdict: output.promise });
+        share.device.post(Job::new(task, inputs, call));
+        prepared.push(handle);
+    }
+    let mut verdict = Verdict { parts: Vec::new(), reported: Arc::default() };
+    for share in &mut shares {
+        let (mut inputs, states) = share.swap_states();
+        inputs.extend(share.needs().chain(prepared.iter().cloned()));
+        let (handle, output) = verdict_on(share.device);
+        let task = Task::Apply(Apply {
+            states,
+            verdict: output.promise,
+            programs: share.updates.iter().map(|u| (u.program.clone(), u.operands.len())).collect(),
+            has_condition: share.condition.is_some(),
+            verdicts: prepared.len(),
+            reported: verdict.reported.clone(),
+        });
+        share.device.post(Job::new(task, inputs, call));
+        waiting::finish_if_synchronous(&handle.slot);
+        verdict.parts.push(handle);
+    }
+    Ok(verdict)
+}
+
+/// One device's part of a commit.
+struct Share<'a> {
+    device: Device,
+    updates: Vec<Update<'a>>,
+    condition: Option<Array>,
+}
+
+impl Share<'_> {
+    /// Moves the state handles out, so that a job can own them, and leaves promised ones behind.
+    fn swap_states(&mut self) -> (Arrays, Vec<BufferPromise>) {
+        let states = self.updates.iter_mut().flat_map(|update| &mut update.states);
+        let swap = |state: &mut &mut Array| {
+            let (next, output) =
+                Array::promised(self.device, state.layout().clone(), state.dtype());
+            (std::mem::replace(*state, next), output.promise)
+        };
+        states.map(swap).unzip()
+    }
+
+    fn needs(&self) -> impl Iterator<Item = Array> {
+        self.updates.iter().flat_map(|update| &update.operands).chain(&self.condition).cloned()
+    }
+}
+
+fn first_failure(inputs: &[Array]) -> Result<()> {
+    inputs.iter().try_for_each(|input| input.operand().map(drop))
+}
+
+/// Its inputs are the states, then all else that the device's updates need.
+pub(crate) struct Prepare {
+    pub states: Vec<BufferPromise>,
+    pub verdict: BufferPromise,
+}
+
+impl Prepare {
+    pub fn run(self, executor: &mut Executor, mut inputs: Arrays, call: Call) {
+        let mut outcome = first_failure(&inputs);
+        inputs.truncate(self.states.len());
+        for (mut state, promise) in inputs.into_iter().zip(self.states) {
+            if outcome.is_ok() {
+                match Self::own(executor, &mut state) {
+                    Ok(buffer) => {
+                        promise.fill(Ok(buffer));
+                        continue;
+                    }
+                    Err(error) => {
+                        outcome = Err(executor.blame(error, call, std::slice::from_ref(&state)));
+                    }
+                }
+            }
+            promise.fill(Buffer::pass_on(state.slot));
+        }
+        self.verdict.fill(outcome.map(|()| Buffer::empty()));
+    }
+
+    /// The state's own buffer, or a copy if other handles can still see it.
+    fn own(executor: &mut Executor, state: &mut Array) -> Result<Buffer> {
+        let bytes = state.bytes();
+        if let Some(buffer) = Buffer::claim(&mut state.slot, bytes) {
+            return Ok(buffer);
+        }
+        let (_, output) = Array::promised(state.device(), state.layout().clone(), state.dtype());
+        executor.compute(&Op::Copy, std::slice::from_mut(state), &output)
+    }
+}
+
+/// Its inputs are the prepared states, each update's operands, the condition, and the verdicts.
+pub(crate) struct Apply {
+    pub states: Vec<BufferPromise>,
+    pub verdict: BufferPromise,
+    /// Each update's program and its number of operands.
+    programs: Vec<(Arc<Program>, usize)>,
+    has_condition: bool,
+    verdicts: usize,
+    reported: Arc<AtomicBool>,
+}
+
+impl Apply {
+    pub fn run(self, executor: &mut Executor, mut inputs: Arrays, call: Call) {
+        let agreed = first_failure(&inputs[inputs.len() - self.verdicts..]);
+        // A fault after writing has begun cannot be undone, so the state is lost with it.
+        let written = match agreed {
+            Ok(()) => self.write(executor, &inputs).map_err(|e| executor.blame(e, call, &[])),
+            Err(_) => Ok(()),
+        };
+        inputs.truncate(self.states.len());
+        for (state, promise) in inputs.into_iter().zip(self.states) {
+            promise.fill(written.clone().and_then(|()| Buffer::pass_on(state.slot)));
+        }
+        let outcome =
+            agreed.map_err(|error| error.prefixed("an update was skipped: ")).and(written);
+        if let Err(error) = &outcome {
+            executor.device.skipped().note(error, self.reported);
+        }
+        self.verdict.fill(outcome.map(|()| Buffer::empty()));
+    }
+
+    /// Only this job holds the prepared states, because their handles were moved into it.
+    fn write(&self, executor: &mut Executor, inputs: &[Array]) -> Result<()> {
+        let all = inputs.iter().map(Array::operand).collect::<Result<Vec<Operand>>>()?;
+        let condition = self.has_condition.then(|| all[all.len() - self.verdicts - 1]);
+        let (states, operands) = all.split_at(self.states.len());
+        let (mut states, mut operands) = (states.iter().copied(), operands.iter().copied());
+        for (program, count) in &self.programs {
+            let own = states.by_ref().take(program.results().len());
+            let own: Vec<Operand> = own.chain(operands.by_ref().take(*count)).collect();
+            if !own[0].layout().is_empty() {
+                executor.call(|backend| backend.update(program, &own, condition))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether a commit went through. A false condition is no failure.
+#[derive(Clone)]
+pub struct Verdict {
+    parts: Vec<Array>,
+    reported: Arc<AtomicBool>,
+}
+
+impl Verdict {
+    /// Waits for the commit, and fails with the cause if it was skipped and nobody has been told.
+    pub fn report(&self) -> Result<()> {
+        waiting::check_may_wait()?;
+        match first_failure(&self.parts) {
+            Err(error) if !self.reported.swap(true, Ordering::Relaxed) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The skipped commits of a device, for `synchronize` to report.
+#[derive(Default)]
+pub(crate) struct Skipped(Mutex<Vec<(Error, Arc<AtomicBool>)>>);
+
+impl Skipped {
+    /// Beyond this many, a program that never asks would only grow the list.
+    const KEPT: usize = 16;
+
+    fn note(&self, error: &Error, reported: Arc<AtomicBool>) {
+        let mut list = self.0.lock();
+        list.retain(|(_, reported)| !reported.load(Ordering::Relaxed));
+        if list.len() < Self::KEPT {
+            list.push((error.clone(), reported));
+        }
+    }
+
+    pub fn take_unreported(&self) -> Option<Error> {
+        let list = self.0.lock();
+        let first = list.iter().find(|(_, reported)| !reported.swap(true, Ordering::Relaxed));
+        first.map(|(error, _)| error.clone())
+    }
+}

@@ -1,0 +1,179 @@
+//! A handle to one actor. Devices live as long as the process, so the handle is a plain reference.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Poll, Waker};
+
+use crate::commit::Skipped;
+use crate::executor::Executor;
+use crate::job::{Job, Task};
+use crate::meta::Meta;
+use crate::sched::{Job as _, Mailbox, Promise, run_actor};
+use crate::{Allocator, Arrays, Backend, Call, Load, Memory, Result, registry, waiting};
+
+/// How far callers may run ahead of a device.
+const RUN_AHEAD: Load = Load { ops: 1024, bytes: 256 << 20 };
+
+/// Where a device keeps its tensors.
+pub enum Residence {
+    /// In host memory, which any thread may read once a slot is filled. The back end must finish
+    /// each op before `launch` returns.
+    Host,
+    /// In memory that only the back end can reach.
+    Remote(Box<dyn Memory>),
+    /// Nowhere: memory is only counted.
+    Nowhere,
+}
+
+struct Shared {
+    name: String,
+    mailbox: Arc<Mailbox<Job>>,
+    allocator: Allocator,
+    /// Host memory for data that enters or leaves a device whose own memory is elsewhere.
+    staging: Option<Allocator>,
+    has_data: bool,
+    skipped: Skipped,
+    running: AtomicBool,
+}
+
+/// An actor with its mailbox and allocator.
+#[derive(Clone, Copy)]
+pub struct Device(&'static Shared);
+
+impl Device {
+    /// Starts an actor. `backend` is called on its thread. If no thread can be started, every op on
+    /// the device fails.
+    pub fn spawn(
+        name: &str,
+        residence: Residence,
+        backend: impl FnOnce() -> Box<dyn Backend> + Send + 'static,
+    ) -> Self {
+        let has_data = !matches!(residence, Residence::Nowhere);
+        let (allocator, staging) = match residence {
+            Residence::Host => (Allocator::host(), None),
+            Residence::Remote(memory) => (Allocator::remote(memory), Some(Allocator::host())),
+            Residence::Nowhere => (Allocator::remote(Box::new(Meta)), Some(Allocator::host())),
+        };
+        let device = Self(Box::leak(Box::new(Shared {
+            name: name.to_owned(),
+            mailbox: Arc::new(Mailbox::new(RUN_AHEAD)),
+            allocator,
+            staging,
+            has_data,
+            skipped: Skipped::default(),
+            running: AtomicBool::new(true),
+        })));
+        registry::register(device);
+        let running = Running(device);
+        // On failure the closure is dropped, and `running` with it.
+        let _ = std::thread::Builder::new().name(format!("cantus {name}")).spawn(move || {
+            let _running = running;
+            waiting::become_actor();
+            run_actor(&device.0.mailbox, &mut Executor::new(device, backend()));
+        });
+        device
+    }
+
+    /// Its name, such as `cpu:0`.
+    pub fn name(self) -> &'static str {
+        &self.0.name
+    }
+
+    /// The allocator of its tensors.
+    pub fn allocator(self) -> &'static Allocator {
+        &self.0.allocator
+    }
+
+    /// Whether its tensors lie in host memory.
+    pub fn is_host(self) -> bool {
+        self.0.staging.is_none()
+    }
+
+    /// Whether its tensors have values.
+    pub fn has_data(self) -> bool {
+        self.0.has_data
+    }
+
+    /// Its unfinished work, and the bound on that.
+    pub fn load(self) -> (Load, Load) {
+        (self.0.mailbox.load(), RUN_AHEAD)
+    }
+
+    /// Ready when its queue has room.
+    pub fn poll_room(self, waker: &Waker) -> Poll<()> {
+        self.0.mailbox.poll_room(true, waker)
+    }
+
+    /// Waits for all work queued so far. Fails if the device is lost, or with the cause of a skipped
+    /// commit that nobody has been told of.
+    #[track_caller]
+    pub fn synchronize(self) -> Result<()> {
+        waiting::check_may_wait()?;
+        let (promise, done) = Promise::new();
+        self.post(Job::new(Task::Barrier(promise), Arrays::new(), Call::current_or("synchronize")));
+        waiting::wait(&done)?;
+        self.0.skipped.take_unreported().map_or(Ok(()), Err)
+    }
+
+    /// Discards its queue and ends its thread after the current kernel. Later ops fail.
+    pub fn stop(self) {
+        self.0.mailbox.close();
+    }
+
+    /// Whether its thread is alive.
+    pub fn is_running(self) -> bool {
+        self.0.running.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn host_allocator(self) -> &'static Allocator {
+        self.0.staging.as_ref().unwrap_or(&self.0.allocator)
+    }
+
+    pub(crate) fn skipped(self) -> &'static Skipped {
+        &self.0.skipped
+    }
+
+    #[inline]
+    pub(crate) fn post(self, job: Job) {
+        let bytes = job.bytes();
+        self.0.mailbox.post(job, bytes, waiting::may_wait_for_room());
+    }
+}
+
+/// However the actor's thread ends, nobody is left waiting for it.
+struct Running(Device);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.stop();
+        self.0.0.running.store(false, Ordering::Release);
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        std::ptr::hash(self.0, state);
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}

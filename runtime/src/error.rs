@@ -1,0 +1,162 @@
+//! The one error type. It is cheap to clone, because every dependent of a failed op shares it.
+
+use std::fmt::{self, Write};
+use std::panic::Location;
+use std::sync::Arc;
+
+use crate::sched::Failure;
+use crate::{Call, DType, Device};
+
+/// A result whose error is a Cantus [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What sort of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Shapes or axes do not fit the op.
+    Shape,
+    /// The op does not take this dtype.
+    DType,
+    /// A device is unknown, stopped or has no data, or devices were mixed in one op.
+    Device,
+    /// An index is out of range.
+    Index,
+    /// Some other argument or value is invalid.
+    Argument,
+    /// The device's memory limit was reached.
+    OutOfMemory,
+    /// A kernel panicked, or tried to wait for a tensor.
+    Kernel,
+    /// A derivative or transform cannot be computed.
+    Autograd,
+}
+
+/// Why an op failed, with the op, its operands, its device and the line that called it.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    origin: Option<Origin>,
+}
+
+#[derive(Clone)]
+struct Origin {
+    call: Call,
+    operands: String,
+}
+
+impl Error {
+    /// An error of your own, for a custom op or a failed tensor.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, message: message.into(), origin: None }))
+    }
+
+    /// What sort of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The name of the op that failed first.
+    pub fn op(&self) -> Option<&'static str> {
+        self.0.origin.as_ref().map(|origin| origin.call.name)
+    }
+
+    /// Where that op was called.
+    pub fn location(&self) -> Option<&'static Location<'static>> {
+        self.0.origin.as_ref().map(|origin| origin.call.site)
+    }
+
+    /// Names the op that failed, unless the error comes from an earlier one.
+    #[doc(hidden)]
+    #[cold]
+    pub fn during<'a>(
+        mut self,
+        call: Call,
+        operands: impl IntoIterator<Item = (DType, &'a [usize], Device)>,
+        device: Option<Device>,
+    ) -> Self {
+        if self.0.origin.is_some() {
+            return self;
+        }
+        let operands: Vec<_> = operands.into_iter().collect();
+        let device = device.or(operands.first().map(|operand| operand.2));
+        let mut text = String::new();
+        for (position, (dtype, shape, home)) in operands.iter().enumerate().take(8) {
+            let _ = write!(text, "{}{dtype}{shape:?}", if position == 0 { " of " } else { ", " });
+            if Some(*home) != device {
+                let _ = write!(text, " from {home}");
+            }
+        }
+        if operands.len() > 8 {
+            let _ = write!(text, " and {} more", operands.len() - 8);
+        }
+        if let Some(device) = device {
+            let _ = write!(text, " on {device}");
+        }
+        Arc::make_mut(&mut self.0).origin = Some(Origin { call, operands: text });
+        self
+    }
+
+    /// The same error, with `prefix` before its message.
+    #[doc(hidden)]
+    pub fn prefixed(mut self, prefix: &str) -> Self {
+        Arc::make_mut(&mut self.0).message.insert_str(0, prefix);
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)?;
+        if let Some(Origin { call, operands }) = &self.0.origin {
+            let pass = if call.backward { "the backward pass of " } else { "" };
+            write!(f, " (in {pass}`{}`{operands}, at {})", call.name, call.site)?;
+        }
+        Ok(())
+    }
+}
+
+// `main` and `unwrap` print this form, so it is meant for people too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl Failure for Error {
+    fn abandoned() -> Self {
+        Self::new(ErrorKind::Device, "the device was stopped before this op finished")
+    }
+}
+
+/// Builds an [`Error`] from a kind and a format string.
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+/// Returns an [`Error`].
+#[macro_export]
+macro_rules! bail {
+    ($($error:tt)+) => { return Err($crate::error!($($error)+)) };
+}
+
+/// Returns an [`Error`] unless a condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {{
+        let holds: bool = $condition;
+        if !holds {
+            $crate::bail!($($error)+);
+        }
+    }};
+}

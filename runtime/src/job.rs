@@ -1,0 +1,90 @@
+//! The messages in a device's mailbox.
+
+use crate::commit::{Apply, Prepare};
+use crate::memory::{BufferSlot, HostData};
+use crate::sched::{self, Promise};
+use crate::{Arrays, Buffer, Call, DType, Error, Layout, Op};
+
+pub(crate) type BufferPromise = Promise<Buffer, Error>;
+
+/// A tensor that is still to be made.
+pub(crate) struct Output {
+    pub promise: BufferPromise,
+    pub layout: Layout,
+    pub dtype: DType,
+}
+
+impl Output {
+    pub fn bytes(&self) -> usize {
+        self.layout.len() * self.dtype.size()
+    }
+}
+
+pub(crate) enum Task {
+    Compute(Op, Output),
+    /// Makes the user's `Vec` a buffer. It goes through the queue to count as run-ahead.
+    Adopt(HostData, Output),
+    /// Copies its input from host memory to this device.
+    Upload(Output),
+    /// Copies its input from this device to host memory.
+    Download(Output),
+    Prepare(Prepare),
+    Apply(Apply),
+    Barrier(BufferPromise),
+}
+
+pub(crate) struct Job {
+    pub task: Task,
+    pub inputs: Arrays,
+    pub call: Call,
+}
+
+impl Job {
+    #[inline]
+    pub fn new(task: Task, inputs: Arrays, call: Call) -> Self {
+        Self { task, inputs, call }
+    }
+}
+
+impl sched::Job for Job {
+    type Value = Buffer;
+    type Error = Error;
+
+    fn inputs(&self) -> impl DoubleEndedIterator<Item = &BufferSlot> {
+        self.inputs.iter().map(|input| &*input.slot)
+    }
+
+    fn bytes(&self) -> usize {
+        match &self.task {
+            // The clamp keeps the sum over a queue of absurd broadcasts from overflowing.
+            Task::Adopt(_, output) | Task::Upload(output) | Task::Download(output) => {
+                output.bytes().min(1 << 30)
+            }
+            _ => 0,
+        }
+    }
+
+    fn is_barrier(&self) -> bool {
+        matches!(self.task, Task::Barrier(_))
+    }
+
+    fn accepts_failure(&self) -> bool {
+        matches!(self.task, Task::Prepare(_) | Task::Apply(_))
+    }
+
+    fn fail(self, error: Error) {
+        drop(self.inputs);
+        let fail = |promise: BufferPromise| promise.fill(Err(error.clone()));
+        match self.task {
+            Task::Compute(_, output)
+            | Task::Adopt(_, output)
+            | Task::Upload(output)
+            | Task::Download(output) => fail(output.promise),
+            Task::Prepare(Prepare { states, verdict })
+            | Task::Apply(Apply { states, verdict, .. }) => {
+                states.into_iter().chain([verdict]).for_each(fail);
+            }
+            Task::Barrier(promise) => fail(promise),
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! The runtime of Cantus: dtypes, layouts, the primitive ops, and one actor per device.
+//!
+//! This crate is internal and changes without notice; use `cantus`. It knows no kernel and no
+//! gradient: a [`Backend`] supplies the first, and `cantus-autograd` the second.
+
+mod array;
+mod backend;
+mod call;
+mod commit;
+mod device;
+mod dtype;
+mod element;
+mod error;
+mod executor;
+mod job;
+mod layout;
+mod memory;
+mod meta;
+pub mod op;
+mod read;
+mod registry;
+mod scalar;
+mod sched;
+mod sync;
+mod view;
+mod waiting;
+
+pub use array::{Array, Arrays};
+pub use backend::{Backend, Fence, FenceSignal, Operand};
+pub use call::Call;
+pub use commit::{Update, Verdict, commit};
+pub use device::{Device, Residence};
+pub use dtype::{Category, DType};
+pub use element::{Element, Elements, ElementsMut, c64, c128};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use layout::{Layout, MAX_ELEMENTS, MAX_RANK, Shape, Strides, checked_len};
+pub use memory::{Allocator, Buffer};
+pub use op::Op;
+pub use read::{Data, Reading};
+pub use scalar::Scalar;
+pub use sched::{Load, Memory, MemoryStats};
+pub use view::{Span, View};
+pub use waiting::{report_if_synchronous, without_blocking};

@@ -1,0 +1,159 @@
+//! Owned device memory, which goes back to its pool when dropped on any thread.
+
+use std::sync::Arc;
+
+use super::host::{ALIGNMENT, HostMemory};
+use crate::sched::{Pool, Slot};
+use crate::{Element, Error, Memory, MemoryStats, Result, error};
+
+/// Where an op's output is published.
+pub(crate) type BufferSlot = Slot<Buffer, Error>;
+
+/// The caching allocator of one device.
+pub struct Allocator {
+    pool: Pool,
+    on_host: bool,
+}
+
+impl Allocator {
+    pub(crate) fn host() -> Self {
+        Self { pool: Pool::new(Box::new(HostMemory)), on_host: true }
+    }
+
+    pub(crate) fn remote(memory: Box<dyn Memory>) -> Self {
+        Self { pool: Pool::new(memory), on_host: false }
+    }
+
+    /// A buffer with arbitrary contents. In host memory it is initialised and aligned to 64 bytes.
+    pub fn allocate(&'static self, bytes: usize) -> Result<Buffer> {
+        if bytes == 0 {
+            return Ok(Buffer::empty());
+        }
+        let address = self.pool.allocate(bytes).ok_or_else(|| self.exhausted(bytes))?;
+        Ok(Buffer { address, bytes, origin: Origin::Pool(self) })
+    }
+
+    pub(crate) fn adopt(&'static self, data: HostData) -> Result<Buffer> {
+        let HostData { address, bytes, owner } = data;
+        if !self.pool.adopt(bytes) {
+            return Err(self.exhausted(bytes));
+        }
+        Ok(Buffer { address, bytes, origin: Origin::Adopted { allocator: self, _owner: owner } })
+    }
+
+    /// The current figures.
+    pub fn stats(&self) -> MemoryStats {
+        self.pool.stats()
+    }
+
+    /// Bounds the memory that it takes from the system.
+    pub fn set_limit(&self, bytes: usize) {
+        self.pool.set_limit(bytes);
+    }
+
+    /// Starts the peak again from what is in use.
+    pub fn reset_peak(&self) {
+        self.pool.reset_peak();
+    }
+
+    /// Returns cached blocks to the system.
+    pub fn release_cache(&self) {
+        self.pool.release_cache();
+    }
+
+    fn exhausted(&self, bytes: usize) -> Error {
+        let MemoryStats { in_use, limit, .. } = self.stats();
+        error!(
+            OutOfMemory,
+            "out of memory: {bytes} bytes are needed, with {in_use} in use and a limit of {limit}"
+        )
+    }
+}
+
+/// A `Vec` of the user's, on its way to becoming a buffer.
+pub(crate) struct HostData {
+    address: usize,
+    bytes: usize,
+    owner: Box<dyn Send + Sync>,
+}
+
+impl HostData {
+    pub(crate) fn new<T: Element>(mut data: Vec<T>) -> Self {
+        let (address, bytes) = (data.as_mut_ptr().expose_provenance(), size_of_val(&data[..]));
+        Self { address, bytes, owner: Box::new(data) }
+    }
+}
+
+/// A block of a device's memory.
+pub struct Buffer {
+    address: usize,
+    bytes: usize,
+    origin: Origin,
+}
+
+enum Origin {
+    Nowhere,
+    Pool(&'static Allocator),
+    Adopted {
+        allocator: &'static Allocator,
+        _owner: Box<dyn Send + Sync>,
+    },
+    /// The buffer of another slot, which is not itself shared in this way.
+    Shared(Arc<BufferSlot>),
+}
+
+impl Buffer {
+    pub(crate) fn empty() -> Self {
+        Self { address: ALIGNMENT, bytes: 0, origin: Origin::Nowhere }
+    }
+
+    /// The contents of a filled slot, for another slot: moved if `slot` is the only handle.
+    pub(crate) fn pass_on(mut slot: Arc<BufferSlot>) -> Result<Self> {
+        if let Some(buffer) = Slot::donate(&mut slot) {
+            return Ok(std::mem::replace(buffer, Self::empty()));
+        }
+        let buffer = slot.wait().as_ref().map_err(Error::clone)?;
+        let (address, bytes) = (buffer.address, buffer.bytes);
+        let root = if let Origin::Shared(root) = &buffer.origin { root } else { &slot };
+        Ok(Self { address, bytes, origin: Origin::Shared(root.clone()) })
+    }
+
+    /// Takes the buffer out of `slot` for overwriting, if it has `bytes` and nobody else can see it.
+    pub(crate) fn claim(slot: &mut Arc<BufferSlot>, bytes: usize) -> Option<Self> {
+        let buffer = Slot::donate(slot)?;
+        let usable = buffer.bytes == bytes && !matches!(buffer.origin, Origin::Shared(_));
+        usable.then(|| std::mem::replace(buffer, Self::empty()))
+    }
+
+    /// Where it starts, in the device's address space.
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// Its contents, if it lies in host memory.
+    pub(crate) fn host_bytes(&self) -> Option<&[u8]> {
+        match &self.origin {
+            Origin::Shared(root) => root.get()?.as_ref().ok()?.host_bytes(),
+            Origin::Pool(allocator) if !allocator.on_host => None,
+            // SAFETY: the block is initialised host memory that lives as long as `self`. Kernels write
+            // only to buffers that are in no slot, and this one is borrowed from its slot.
+            _ => Some(unsafe {
+                std::slice::from_raw_parts(
+                    std::ptr::with_exposed_provenance(self.address),
+                    self.bytes,
+                )
+            }),
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        match &self.origin {
+            Origin::Pool(allocator) => allocator.pool.free(self.address, self.bytes),
+            Origin::Adopted { allocator, .. } => allocator.pool.disown(self.bytes),
+            Origin::Nowhere | Origin::Shared(_) => {}
+        }
+    }
+}

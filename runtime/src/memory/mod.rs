@@ -1,0 +1,9 @@
+//! Buffers, and the allocator of a device. The runtime's `unsafe` code for memory is all in here.
+
+#![allow(unsafe_code)]
+
+mod buffer;
+mod host;
+
+pub use buffer::{Allocator, Buffer};
+pub(crate) use buffer::{BufferSlot, HostData};

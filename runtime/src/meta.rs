@@ -1,0 +1,47 @@
+//! The device that has shapes, dtypes and memory figures, but no data.
+
+use crate::op::Program;
+use crate::{Allocator, Backend, Device, Fence, Op, Operand, Residence, Result, bail};
+
+pub(crate) struct Meta;
+
+impl Device {
+    /// Starts a device that computes nothing.
+    pub fn spawn_meta() -> Self {
+        Self::spawn("meta", Residence::Nowhere, || Box::new(Meta))
+    }
+}
+
+impl crate::Memory for Meta {
+    fn allocate(&self, _: usize) -> Option<usize> {
+        Some(0)
+    }
+
+    fn release(&self, _: usize, _: usize) {}
+
+    fn capacity(&self) -> usize {
+        isize::MAX as usize
+    }
+}
+
+impl Backend for Meta {
+    fn launch(&mut self, _: &Op, _: &[Operand], _: Operand, _: &'static Allocator) -> Result<()> {
+        Ok(())
+    }
+
+    fn update(&mut self, _: &Program, _: &[Operand], _: Option<Operand>) -> Result<()> {
+        Ok(())
+    }
+
+    fn upload(&mut self, _: Operand, _: Operand) -> Result<()> {
+        Ok(())
+    }
+
+    fn download(&mut self, _: Operand, _: Operand) -> Result<()> {
+        bail!(Device, "a tensor on the meta device has no data")
+    }
+
+    fn fence(&mut self) -> Option<Fence> {
+        None
+    }
+}

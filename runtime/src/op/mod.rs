@@ -1,0 +1,196 @@
+//! The primitives: all that a back end must run. Everything else is composed from them.
+//!
+//! Primitives are strict: no broadcasting, no promotion, no negative axes. Each takes any views of its
+//! inputs and has one packed output. On half types, sums and products accumulate in `f32`. Integers
+//! wrap.
+
+mod expr;
+mod program;
+mod scalar;
+mod shape;
+mod window;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use expr::{Binding, Expr};
+pub use program::{Arg, Program, Step};
+pub use scalar::ScalarOp;
+pub use window::{Conv, ConvForm, Pooling, Window};
+
+use crate::{DType, Elements, ElementsMut, Result, Scalar, Shape, View};
+
+/// A primitive op.
+#[derive(Clone, Debug)]
+pub enum Op {
+    /// Makes a tensor from no inputs.
+    Fill(Fill, Shape, DType),
+    /// Packs its input.
+    Copy,
+    /// Writes its inputs into windows of one tensor.
+    Place(Arc<Place>),
+    /// Runs a program with one result on each element of inputs of one shape.
+    Map(Program),
+    /// Reduces the axes whose bits are set, leaving them with length one.
+    Reduce(Reduction, u64),
+    /// Runs along an axis, from its first position.
+    Scan(Scan, usize),
+    /// The `i64` positions that sort an axis stably. NaN is the largest value.
+    ArgSort {
+        /// The axis to sort.
+        axis: usize,
+        /// Whether the largest value comes first.
+        descending: bool,
+    },
+    /// `[.., m, k]` times `[.., k, n]`, with equal leading axes. Any dtype but `bool`.
+    Matmul,
+    /// A two-dimensional convolution or one of its transposes.
+    Conv(Arc<Conv>),
+    /// Slides a window over the last two axes.
+    Pool(Pooling, Arc<Window>),
+    /// `out[.., j, ..] = input[.., index[.., j, ..], ..]` along an axis. The index is `i64`, and has
+    /// the input's lengths on the other axes. An index outside `0..len` is an error.
+    Gather(usize),
+    /// Takes `base`, `index` and `source`, and writes `out[.., index[.., j, ..], ..] = source[.., j, ..]`
+    /// over a copy of `base`, in the order of `j`. Index and source have one shape, as for `Gather`.
+    Scatter(Write, usize),
+    /// The user's kernel, over contiguous inputs in host memory.
+    Custom(Arc<Kernel>),
+}
+
+/// What [`Op::Fill`] writes.
+#[derive(Clone, Copy, Debug)]
+pub enum Fill {
+    /// One value everywhere.
+    Constant(Scalar),
+    /// Each element's row-major position, as `i64`.
+    Iota,
+    /// Random values from Philox4x32-10. Block `b` of the tensor has the 128-bit counter
+    /// `(b, stream)`, low half first, so a value depends only on its position, the key and the stream.
+    Random {
+        /// What to draw.
+        distribution: Distribution,
+        /// The generator's seed.
+        key: u64,
+        /// Which of the generator's draws this is.
+        stream: u64,
+    },
+}
+
+/// How the four words of a Philox block become elements.
+#[derive(Clone, Copy, Debug)]
+pub enum Distribution {
+    /// Floats in `[0, 1)`: as many top bits of a word as the dtype has digits (of a pair of words,
+    /// low first, for `f64`).
+    Uniform,
+    /// Standard normal floats: Box-Muller on pairs of `f32` uniforms (`f64` ones for `f64`).
+    Normal,
+    /// One `i64` per block: `low` plus the block, as a 128-bit number, modulo `count`.
+    Integer {
+        /// The least value.
+        low: i64,
+        /// How many values there are; at least one.
+        count: u64,
+    },
+}
+
+/// Whether a write replaces what is there or adds to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Write {
+    /// The last write wins.
+    Set,
+    /// Writes add up (logical or, on `bool`).
+    Add,
+}
+
+/// The arguments of [`Op::Place`]: concatenation, padding, assignment, and the transpose of slicing.
+#[derive(Clone, Debug)]
+pub struct Place {
+    /// The output's shape.
+    pub shape: Shape,
+    /// Whether the first input is the starting value. Otherwise that is zero.
+    pub has_base: bool,
+    /// With `Set`, windows must not overlap.
+    pub write: Write,
+    /// For each remaining input, the `Slice` or `Diagonal` of the output that it goes to.
+    pub windows: Vec<View>,
+}
+
+/// What [`Op::Reduce`] computes. NaN wins all maxima and minima.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reduction {
+    /// A pairwise sum, of any dtype but `bool`.
+    Sum,
+    /// A product, of any dtype but `bool`.
+    Prod,
+    /// The maximum of at least one real or `bool` element.
+    Max,
+    /// The minimum of at least one real or `bool` element.
+    Min,
+    /// The `i64` position of the first maximum along a single axis.
+    ArgMax,
+    /// The `i64` position of the first minimum along a single axis.
+    ArgMin,
+}
+
+/// What [`Op::Scan`] computes, on any dtype but `bool`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scan {
+    /// Running sums.
+    Sum,
+    /// Running products.
+    Prod,
+    /// From inputs `a` and `b`: `h[0] = b[0]`, `h[i] = a[i] * h[i - 1] + b[i]`. The derivatives of
+    /// products are such recurrences, and so are its own, with no division by an element.
+    Linear,
+}
+
+/// The code of a custom kernel.
+pub type KernelFn = dyn Fn(&[Elements<'_>], &mut ElementsMut<'_>) -> Result<()> + Send + Sync;
+
+/// The arguments of [`Op::Custom`].
+pub struct Kernel {
+    /// The output's shape.
+    pub shape: Shape,
+    /// The output's dtype.
+    pub dtype: DType,
+    /// Fills the output, which starts as zeros.
+    pub run: Box<KernelFn>,
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Kernel({}{:?})", self.dtype, self.shape)
+    }
+}
+
+impl Op {
+    /// Its name in graphs.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Fill(..) => "fill",
+            Self::Copy => "copy",
+            Self::Place(_) => "place",
+            Self::Map(program) => program.single_step().map_or("map", |step| step.op.name()),
+            Self::Reduce(..) => "reduce",
+            Self::Scan(..) => "scan",
+            Self::ArgSort { .. } => "argsort",
+            Self::Matmul => "matmul",
+            Self::Conv(_) => "conv",
+            Self::Pool(..) => "pool",
+            Self::Gather(_) => "gather",
+            Self::Scatter(..) => "scatter",
+            Self::Custom(_) => "kernel",
+        }
+    }
+
+    /// How many of the leading inputs may give their buffer to the output.
+    pub(crate) fn donors(&self) -> usize {
+        match self {
+            Self::Map(_) => usize::MAX,
+            Self::Place(place) => usize::from(place.has_base),
+            Self::Scatter(..) => 1,
+            _ => 0,
+        }
+    }
+}

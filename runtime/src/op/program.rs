@@ -1,0 +1,143 @@
+//! Straight-line programs of scalar ops, run once for each element.
+//!
+//! Every step rounds to its own dtype and nothing is contracted, so a program gives the same bits as
+//! its steps run one by one. Constants are kept apart from the steps, so that a back end which
+//! compiles programs can pass them as arguments.
+
+use smallvec::SmallVec;
+
+use super::ScalarOp;
+use crate::{DType, Result, Scalar, ensure};
+
+/// Where an operand comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Arg {
+    /// An input tensor.
+    Input(u8),
+    /// A constant, converted to the dtype that the step needs.
+    Constant(u8),
+    /// The result of an earlier step.
+    Step(u8),
+}
+
+/// One scalar op.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Step {
+    /// What it computes.
+    pub op: ScalarOp,
+    /// The dtype of its operands.
+    pub dtype: DType,
+    args: [Arg; 3],
+}
+
+impl Step {
+    /// Its operands.
+    #[inline]
+    pub fn args(&self) -> &[Arg] {
+        &self.args[..self.op.arity()]
+    }
+
+    /// The dtype of its result.
+    #[inline]
+    pub fn result(&self) -> DType {
+        self.op.result(self.dtype)
+    }
+}
+
+/// Steps, their constants, and which values are the results.
+#[derive(Clone, Debug, Default)]
+pub struct Program {
+    steps: SmallVec<[Step; 3]>,
+    constants: SmallVec<[Scalar; 1]>,
+    results: SmallVec<[Arg; 8]>,
+}
+
+fn position(index: usize) -> Result<u8> {
+    ensure!(index < 256, Argument, "a pointwise program has at most 256 steps and constants");
+    Ok(index as u8)
+}
+
+impl Program {
+    /// One op on inputs, taken in order, and on the constants that are `Some`.
+    pub fn single(op: ScalarOp, dtype: DType, constants: &[Option<Scalar>]) -> Result<Self> {
+        let mut program = Self::default();
+        let mut args = [Arg::Input(0); 3];
+        let mut inputs = 0;
+        for (i, arg) in args.iter_mut().enumerate().take(op.arity()) {
+            *arg = match constants.get(i) {
+                Some(&Some(value)) => program.constant(value)?,
+                _ => {
+                    inputs += 1;
+                    Arg::Input(inputs - 1)
+                }
+            };
+        }
+        let result = program.push(op, dtype, args)?;
+        program.results.push(result);
+        Ok(program)
+    }
+
+    /// The steps, in order.
+    #[inline]
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    /// What [`Arg::Constant`] refers to.
+    #[inline]
+    pub fn constants(&self) -> &[Scalar] {
+        &self.constants
+    }
+
+    /// The results: inputs or steps, never constants.
+    #[inline]
+    pub fn results(&self) -> &[Arg] {
+        &self.results
+    }
+
+    /// The only step, if the program is just that step.
+    #[inline]
+    pub fn single_step(&self) -> Option<&Step> {
+        match (self.steps(), self.results()) {
+            ([step], [Arg::Step(0)]) => Some(step),
+            _ => None,
+        }
+    }
+
+    pub(super) fn constant(&mut self, value: Scalar) -> Result<Arg> {
+        self.constants.push(value);
+        position(self.constants.len() - 1).map(Arg::Constant)
+    }
+
+    pub(super) fn push(&mut self, op: ScalarOp, dtype: DType, args: [Arg; 3]) -> Result<Arg> {
+        op.check(dtype)?;
+        self.steps.push(Step { op, dtype, args });
+        position(self.steps.len() - 1).map(Arg::Step)
+    }
+
+    pub(super) fn push_result(&mut self, result: Arg) {
+        self.results.push(result);
+    }
+
+    /// The dtype of `arg`, given those of the inputs. Constants and missing inputs have none.
+    pub fn dtype_of(&self, arg: Arg, input: impl Fn(usize) -> Option<DType>) -> Option<DType> {
+        match arg {
+            Arg::Input(i) => input(i.into()),
+            Arg::Constant(_) => None,
+            Arg::Step(i) => Some(self.steps[usize::from(i)].result()),
+        }
+    }
+
+    /// Fails unless every step gets operands of the dtype that it states.
+    pub(crate) fn check(&self, input: impl Fn(usize) -> Option<DType>) -> Result<()> {
+        for step in self.steps() {
+            for (i, &arg) in step.args().iter().enumerate() {
+                let wanted = step.op.operand(i, step.dtype);
+                let fits =
+                    matches!(arg, Arg::Constant(_)) || self.dtype_of(arg, &input) == Some(wanted);
+                ensure!(fits, DType, "operand {i} of `{}` must be {wanted}", step.op.name());
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,229 @@
+//! The shape and dtype of each primitive's output. Back ends rely on all that is checked here.
+
+use super::{Conv, ConvForm, Distribution, Fill, Op, Place, Pooling, Reduction, Scan, Window};
+use crate::{Array, DType, Layout, MAX_ELEMENTS, Result, Shape, View, bail, ensure};
+
+type Output = Result<(Layout, DType)>;
+
+fn packed(shape: &[usize], dtype: DType) -> Output {
+    Ok((Layout::packed(shape)?, dtype))
+}
+
+impl Op {
+    /// Checks the inputs, and returns the output's layout and dtype.
+    pub(crate) fn output(&self, inputs: &[Array]) -> Output {
+        match (self, inputs) {
+            (Self::Map(program), [first, ..]) => {
+                same_shapes(inputs)?;
+                let dtype_of = |i: usize| inputs.get(i).map(Array::dtype);
+                program.check(dtype_of)?;
+                match program.results() {
+                    &[result] if let Some(dtype) = program.dtype_of(result, dtype_of) => {
+                        packed(first.shape(), dtype)
+                    }
+                    _ => bail!(Argument, "a map needs exactly one result"),
+                }
+            }
+            (Self::Fill(fill, shape, dtype), []) => filled(fill, shape, *dtype),
+            (Self::Copy, [x]) => packed(x.shape(), x.dtype()),
+            (Self::Place(place), [_, ..]) => placed(place, inputs),
+            (Self::Reduce(reduction, axes), [x]) => reduced(*reduction, *axes, x),
+            (Self::Scan(scan, axis), [x, rest @ ..])
+                if rest.len() == usize::from(*scan == Scan::Linear) =>
+            {
+                has_axis(x, *axis)?;
+                same_shapes(inputs)?;
+                packed(x.shape(), numeric(inputs)?)
+            }
+            (Self::ArgSort { axis, .. }, [x]) => {
+                has_axis(x, *axis)?;
+                ordered(x)?;
+                packed(x.shape(), DType::I64)
+            }
+            (Self::Matmul, [a, b]) => match (a.shape(), b.shape()) {
+                ([batch @ .., m, k], [other @ .., inner, n]) if batch == other && k == inner => {
+                    let shape: Shape = batch.iter().chain([m, n]).copied().collect();
+                    packed(&shape, numeric(inputs)?)
+                }
+                (a, b) => bail!(Shape, "cannot multiply matrices of shapes {a:?} and {b:?}"),
+            },
+            (Self::Conv(conv), [a, b]) => {
+                packed(&convolved(conv, a.shape(), b.shape())?, floating(inputs)?)
+            }
+            (Self::Pool(pooling, window), [x]) => pooled(*pooling, window, x),
+            (Self::Gather(axis), [x, index]) => {
+                indexes(index, x, *axis)?;
+                packed(index.shape(), x.dtype())
+            }
+            (Self::Scatter(_, axis), [base, index, source]) => {
+                indexes(index, base, *axis)?;
+                same_shapes(&inputs[1..])?;
+                packed(base.shape(), same_dtype([base, source])?)
+            }
+            (Self::Custom(kernel), _) => {
+                let contiguous = inputs.iter().all(|input| input.layout().is_contiguous());
+                ensure!(contiguous, Argument, "a custom kernel needs contiguous inputs");
+                packed(&kernel.shape, kernel.dtype)
+            }
+            _ => bail!(Argument, "`{}` cannot take {} inputs", self.name(), inputs.len()),
+        }
+    }
+}
+
+fn same_shapes(inputs: &[Array]) -> Result<()> {
+    for pair in inputs.windows(2) {
+        let (a, b) = (pair[0].shape(), pair[1].shape());
+        ensure!(a.iter().eq(b), Shape, "shapes {a:?} and {b:?} differ");
+    }
+    Ok(())
+}
+
+/// The dtype of one or more inputs.
+fn same_dtype<'a>(inputs: impl IntoIterator<Item = &'a Array>) -> Result<DType> {
+    let mut dtypes = inputs.into_iter().map(Array::dtype);
+    let Some(first) = dtypes.next() else { bail!(Argument, "there are no inputs") };
+    match dtypes.find(|&dtype| dtype != first) {
+        Some(other) => bail!(DType, "dtypes {first} and {other} differ; convert with `.cast()`"),
+        None => Ok(first),
+    }
+}
+
+fn numeric(inputs: &[Array]) -> Result<DType> {
+    let dtype = same_dtype(inputs)?;
+    ensure!(dtype != DType::Bool, DType, "numbers are needed, not bool");
+    Ok(dtype)
+}
+
+fn floating(inputs: &[Array]) -> Result<DType> {
+    let dtype = same_dtype(inputs)?;
+    ensure!(dtype.is_float(), DType, "a floating-point dtype is needed, not {dtype}");
+    Ok(dtype)
+}
+
+fn ordered(x: &Array) -> Result<()> {
+    ensure!(!x.dtype().is_complex(), DType, "complex numbers have no order");
+    Ok(())
+}
+
+fn has_axis(x: &Array, axis: usize) -> Result<()> {
+    ensure!(axis < x.shape().len(), Shape, "shape {:?} has no axis {axis}", x.shape());
+    Ok(())
+}
+
+fn filled(fill: &Fill, shape: &[usize], dtype: DType) -> Output {
+    let valid = match fill {
+        Fill::Constant(_) => true,
+        Fill::Iota => dtype == DType::I64,
+        Fill::Random { distribution: Distribution::Integer { count, .. }, .. } => {
+            ensure!(*count > 0, Argument, "the range of random integers is empty");
+            dtype == DType::I64
+        }
+        Fill::Random { .. } => dtype.is_float(),
+    };
+    ensure!(valid, DType, "these values cannot be made as {dtype}");
+    packed(shape, dtype)
+}
+
+fn placed(place: &Place, inputs: &[Array]) -> Output {
+    let whole = Layout::packed(&place.shape)?;
+    let (base, parts) = inputs.split_at(place.has_base.into());
+    ensure!(parts.len() == place.windows.len(), Argument, "each part needs one window");
+    ensure!(
+        base.iter().all(|base| base.shape() == whole.shape()),
+        Shape,
+        "the base has another shape"
+    );
+    for (part, window) in parts.iter().zip(&place.windows) {
+        let fits = matches!(window, View::Slice(_) | View::Diagonal)
+            && window.apply(&whole)?.is_some_and(|window| window.shape() == part.shape());
+        ensure!(
+            fits,
+            Shape,
+            "shape {:?} does not fit its place in {:?}",
+            part.shape(),
+            place.shape
+        );
+    }
+    Ok((whole, same_dtype(inputs)?))
+}
+
+fn reduced(reduction: Reduction, axes: u64, x: &Array) -> Output {
+    if let Some(last) = axes.checked_ilog2() {
+        has_axis(x, last as usize)?;
+    }
+    let adds = matches!(reduction, Reduction::Sum | Reduction::Prod);
+    let mut shape = Shape::from_slice(x.shape());
+    for axis in (0..shape.len()).filter(|axis| axes >> axis & 1 == 1) {
+        ensure!(adds || shape[axis] > 0, Shape, "axis {axis} is empty, so it has no extreme");
+        shape[axis] = 1;
+    }
+    if adds {
+        return packed(&shape, numeric(std::slice::from_ref(x))?);
+    }
+    ordered(x)?;
+    if matches!(reduction, Reduction::Max | Reduction::Min) {
+        return packed(&shape, x.dtype());
+    }
+    ensure!(axes.count_ones() == 1, Shape, "a position is found along exactly one axis");
+    packed(&shape, DType::I64)
+}
+
+fn indexes(index: &Array, x: &Array, axis: usize) -> Result<()> {
+    has_axis(x, axis)?;
+    ensure!(index.dtype() == DType::I64, DType, "an index must be i64, not {}", index.dtype());
+    let (own, other) = (index.shape(), x.shape());
+    let fits = own.len() == other.len() && (0..own.len()).all(|i| i == axis || own[i] == other[i]);
+    ensure!(fits, Shape, "an index of shape {own:?} does not fit {other:?} along axis {axis}");
+    Ok(())
+}
+
+/// Kernels may then compute any tap's position in `isize`.
+fn check_window(window: &Window) -> Result<()> {
+    for i in 0..2 {
+        let positive = window.kernel[i] > 0 && window.stride[i] > 0 && window.dilation[i] > 0;
+        ensure!(positive, Argument, "kernel size, stride and dilation must be at least 1");
+        let reach = [
+            window.output[i].max(1).saturating_mul(window.stride[i]),
+            window.kernel[i].saturating_mul(window.dilation[i]),
+            window.padding[i],
+        ];
+        ensure!(reach.iter().all(|&n| n <= MAX_ELEMENTS), Argument, "the window reaches too far");
+    }
+    Ok(())
+}
+
+fn convolved(conv: &Conv, a: &[usize], b: &[usize]) -> Result<[usize; 4]> {
+    let Conv { form, window, groups } = *conv;
+    check_window(&window)?;
+    ensure!(a.len() == 4 && b.len() == 4 && groups > 0, Shape, "a convolution needs four axes");
+    let (n, ins, outs) = match form {
+        ConvForm::Output => (a[0], a[1] / groups, b[0] / groups),
+        ConvForm::Input => (a[0], b[1], a[1] / groups),
+        ConvForm::Weight => (a[0], a[1] / groups, b[1] / groups),
+    };
+    let x = [n, ins.saturating_mul(groups), window.input[0], window.input[1]];
+    let w = [outs * groups, ins, window.kernel[0], window.kernel[1]];
+    let y = [n, outs * groups, window.output[0], window.output[1]];
+    let (first, second, result) = match form {
+        ConvForm::Output => (x, w, y),
+        ConvForm::Input => (y, w, x),
+        ConvForm::Weight => (x, y, w),
+    };
+    let fits = a == first && b == second;
+    ensure!(fits, Shape, "shapes {a:?} and {b:?} do not fit a convolution in {groups} groups");
+    Ok(result)
+}
+
+fn pooled(pooling: Pooling, window: &Window, x: &Array) -> Output {
+    check_window(window)?;
+    let dtype = floating(std::slice::from_ref(x))?;
+    let (from, to) = match pooling {
+        Pooling::Spread => (window.output, window.input),
+        _ => (window.input, window.output),
+    };
+    let Some(planes) = x.shape().strip_suffix(&from) else {
+        bail!(Shape, "shape {:?} does not end in {from:?}", x.shape());
+    };
+    let shape: Shape = planes.iter().copied().chain(to).collect();
+    packed(&shape, if pooling == Pooling::ArgMax { DType::I64 } else { dtype })
+}

@@ -1,0 +1,48 @@
+//! All devices of the process: stopping them at exit, and freeing their caches under pressure.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::Device;
+
+/// How long exit waits for kernels that are already running.
+const EXIT_GRACE: Duration = Duration::from_secs(1);
+
+static DEVICES: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+
+pub(crate) fn register(device: Device) {
+    let mut devices = DEVICES.lock();
+    if devices.is_empty() {
+        stop_all_at_exit();
+    }
+    devices.push(device);
+}
+
+/// Devices can share physical memory, so one's cache may be what another lacks.
+pub(crate) fn release_caches() {
+    for device in DEVICES.lock().iter() {
+        device.allocator().release_cache();
+        device.host_allocator().release_cache();
+    }
+}
+
+/// Keeps actors from running kernels while the C runtime unloads the libraries under them.
+#[cfg_attr(not(unix), expect(dead_code))]
+extern "C" fn stop_all() {
+    let devices = DEVICES.lock().clone();
+    devices.iter().for_each(|device| device.stop());
+    let start = Instant::now();
+    while devices.iter().any(|device| device.is_running()) && start.elapsed() < EXIT_GRACE {
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}
+
+fn stop_all_at_exit() {
+    #[cfg(unix)]
+    #[allow(unsafe_code)]
+    // SAFETY: `stop_all` takes no arguments and lives as long as the process.
+    unsafe {
+        libc::atexit(stop_all);
+    }
+}

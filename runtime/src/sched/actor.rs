@@ -1,0 +1,101 @@
+//! The actor's loop: take the mail, run the oldest ready job, give back the room of finished ones.
+
+use std::collections::VecDeque;
+use std::task::{Wake, Waker};
+
+use super::mailbox::{Load, Mailbox};
+use super::slot::{Failure, Slot};
+use super::tracker::Tracker;
+use crate::sync::Arc;
+
+/// A unit of work. Dropping it must fail its outputs, as dropping their promises does.
+pub trait Job: Send + Sized + 'static {
+    /// What its inputs hold.
+    type Value;
+    /// What failed inputs hold.
+    type Error: Failure;
+
+    /// The slots that must be filled before it runs.
+    fn inputs(&self) -> impl DoubleEndedIterator<Item = &Slot<Self::Value, Self::Error>>;
+
+    /// The bytes that it was posted with.
+    fn bytes(&self) -> usize;
+
+    /// Whether it runs only after every job posted before it. A barrier has no inputs.
+    fn is_barrier(&self) -> bool;
+
+    /// Whether it runs even if an input has failed.
+    fn accepts_failure(&self) -> bool;
+
+    /// Fails all of its outputs.
+    fn fail(self, error: Self::Error);
+
+    /// The error of the first failed input.
+    fn failed_input(&self) -> Option<Self::Error> {
+        self.inputs().find_map(|input| input.get()?.as_ref().err().cloned())
+    }
+}
+
+/// Runs the jobs of one actor.
+pub trait Worker<J> {
+    /// Runs or launches a job whose inputs are all filled.
+    fn run(&mut self, job: J);
+
+    /// How many more of the jobs given to `run` have finished, counted in order. If some have not,
+    /// `waker` is woken when that changes.
+    fn poll_finished(&mut self, waker: &Waker) -> usize;
+
+    /// The memory in use on the device.
+    fn bytes_in_use(&self) -> usize;
+}
+
+/// Serves `mailbox` until it is closed. Jobs that have not run by then are dropped.
+pub fn run_actor<J: Job>(mailbox: &Arc<Mailbox<J>>, worker: &mut impl Worker<J>) {
+    let waker = Waker::from(std::sync::Arc::new(Nudge(mailbox.clone())));
+    let mut tracker = Tracker::new(mailbox.clone());
+    // The bytes of each job that was given to the worker and has not finished.
+    let mut launched = VecDeque::new();
+    let mut finished = Load::default();
+    let mut since_collect = 0;
+    let collect_every = mailbox.limit().ops.div_ceil(16);
+    loop {
+        let job = tracker.next();
+        let idle = job.is_none();
+        let mut frees_bytes = false;
+        if let Some(job) = job {
+            since_collect += 1;
+            frees_bytes = job.bytes() > 0;
+            match job.failed_input() {
+                Some(error) if !job.accepts_failure() => {
+                    finished.add_job(job.bytes());
+                    job.fail(error);
+                }
+                _ => {
+                    launched.push_back(job.bytes());
+                    let before = tracker.is_overtaking().then(|| worker.bytes_in_use());
+                    worker.run(job);
+                    if let Some(before) = before {
+                        tracker.charge(worker.bytes_in_use().wrapping_sub(before) as isize);
+                    }
+                }
+            }
+        }
+        if idle || frees_bytes || since_collect >= collect_every || mailbox.is_urgent() {
+            since_collect = 0;
+            launched
+                .drain(..worker.poll_finished(&waker))
+                .for_each(|bytes| finished.add_job(bytes));
+            if !mailbox.collect(std::mem::take(&mut finished), &mut tracker.mail, idle) {
+                return;
+            }
+        }
+    }
+}
+
+struct Nudge<J>(Arc<Mailbox<J>>);
+
+impl<J> Wake for Nudge<J> {
+    fn wake(self: std::sync::Arc<Self>) {
+        self.0.nudge();
+    }
+}

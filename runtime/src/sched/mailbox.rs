@@ -1,0 +1,217 @@
+//! The queue between callers and one actor, and the bound on how far callers run ahead.
+//!
+//! A job counts against the bound from `post` until the actor reports it finished, so parked and
+//! launched jobs count too. Only callers wait for room. Wakers run, and jobs are dropped, outside
+//! the lock, because either may come back to this mailbox.
+
+use std::collections::VecDeque;
+use std::task::{Poll, Waker};
+
+use super::signal::{block_on, enlist};
+use crate::sync::{AtomicBool, CachePadded, Condvar, Mutex, Ordering, spin_until};
+
+/// An amount of unfinished work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    /// The number of jobs.
+    pub ops: usize,
+    /// The bytes that they bring from the host or from other devices.
+    pub bytes: usize,
+}
+
+impl Load {
+    pub(super) fn add_job(&mut self, bytes: usize) {
+        self.ops += 1;
+        self.bytes += bytes;
+    }
+}
+
+/// What the actor takes out of its mailbox.
+pub struct Mail<J> {
+    /// New jobs, oldest first.
+    pub jobs: VecDeque<J>,
+    /// The keys of parked jobs whose awaited input has arrived.
+    pub woken: Vec<usize>,
+}
+
+impl<J> Mail<J> {
+    pub fn new() -> Self {
+        Self { jobs: VecDeque::new(), woken: Vec::new() }
+    }
+}
+
+struct State<J> {
+    mail: Mail<J>,
+    load: Load,
+    /// The back end has finished launched work.
+    nudged: bool,
+    sleeping: bool,
+    closed: bool,
+    awaiting_room: Vec<Waker>,
+}
+
+/// Many callers post; one actor collects.
+pub struct Mailbox<J> {
+    state: CachePadded<Mutex<State<J>>>,
+    arrived: Condvar,
+    /// A hint that ends the actor's spin. Relaxed: the actor decides to sleep under the lock.
+    has_mail: CachePadded<AtomicBool>,
+    /// A hint to collect before the next job. Relaxed: an idle actor always collects.
+    urgent: CachePadded<AtomicBool>,
+    limit: Load,
+}
+
+impl<J> Mailbox<J> {
+    /// An open mailbox that admits jobs while its load is below `limit`.
+    pub fn new(limit: Load) -> Self {
+        let state = State {
+            mail: Mail::new(),
+            load: Load::default(),
+            nudged: false,
+            sleeping: false,
+            closed: false,
+            awaiting_room: Vec::new(),
+        };
+        Self {
+            state: CachePadded::new(Mutex::new(state)),
+            arrived: Condvar::new(),
+            has_mail: CachePadded::new(AtomicBool::new(false)),
+            urgent: CachePadded::new(AtomicBool::new(false)),
+            limit,
+        }
+    }
+
+    /// The bound on the load.
+    pub fn limit(&self) -> Load {
+        self.limit
+    }
+
+    /// The work that is posted and not yet reported finished.
+    pub fn load(&self) -> Load {
+        self.state.lock().load
+    }
+
+    /// Queues a job that brings `bytes`, first waiting for room if `may_block`. A closed mailbox
+    /// drops the job.
+    pub fn post(&self, job: J, bytes: usize, may_block: bool) {
+        let mut state = self.state.lock();
+        while may_block && !self.admits(&state, bytes > 0) {
+            drop(state);
+            block_on(|waker| self.poll_room(bytes > 0, waker));
+            state = self.state.lock();
+        }
+        if state.closed {
+            drop(state);
+            return;
+        }
+        state.load.add_job(bytes);
+        state.mail.jobs.push_back(job);
+        let asleep = self.announce(&mut state);
+        drop(state);
+        if asleep {
+            self.arrived.notify_one();
+        }
+    }
+
+    /// Ready when a job would be admitted at once.
+    pub fn poll_room(&self, brings_bytes: bool, waker: &Waker) -> Poll<()> {
+        let mut state = self.state.lock();
+        if self.admits(&state, brings_bytes) {
+            return Poll::Ready(());
+        }
+        enlist(&mut state.awaiting_room, waker);
+        Poll::Pending
+    }
+
+    /// Drops the queued jobs, refuses later ones, and tells the actor to stop.
+    pub fn close(&self) {
+        let (jobs, wakers) = self.interrupt(|state| {
+            state.closed = true;
+            (std::mem::take(&mut state.mail.jobs), std::mem::take(&mut state.awaiting_room))
+        });
+        drop(jobs);
+        wakers.into_iter().for_each(Waker::wake);
+    }
+
+    /// Tells the actor to look at the parked job `key` again.
+    pub(super) fn wake_job(&self, key: usize) {
+        self.interrupt(|state| state.mail.woken.push(key));
+    }
+
+    /// Tells the actor that launched work has finished.
+    pub(super) fn nudge(&self) {
+        self.interrupt(|state| state.nudged = true);
+    }
+
+    pub(super) fn is_urgent(&self) -> bool {
+        self.urgent.load(Ordering::Relaxed)
+    }
+
+    /// Gives back the room of `finished` and moves all mail into `into`. If `idle`, waits for news
+    /// first. Returns whether the mailbox is still open.
+    pub(super) fn collect(&self, finished: Load, into: &mut Mail<J>, idle: bool) -> bool {
+        if idle {
+            spin_until(|| self.has_mail.load(Ordering::Relaxed));
+        }
+        let mut state = self.state.lock();
+        state.load.ops -= finished.ops;
+        state.load.bytes -= finished.bytes;
+        // Waiting for half of the queue to drain spares a wake-up for each op.
+        let worth_waking = finished.bytes > 0 || state.load.ops <= self.limit.ops / 2;
+        if !state.awaiting_room.is_empty() && (worth_waking || idle) && finished.ops > 0 {
+            let wakers = std::mem::take(&mut state.awaiting_room);
+            drop(state);
+            wakers.into_iter().for_each(Waker::wake);
+            state = self.state.lock();
+        }
+        while idle && !state.has_news() {
+            state.sleeping = true;
+            self.arrived.wait(&mut state);
+        }
+        state.sleeping = false;
+        state.nudged = false;
+        self.has_mail.store(false, Ordering::Relaxed);
+        if self.is_urgent() {
+            self.urgent.store(false, Ordering::Relaxed);
+        }
+        if into.jobs.is_empty() {
+            std::mem::swap(&mut into.jobs, &mut state.mail.jobs);
+        } else {
+            into.jobs.append(&mut state.mail.jobs);
+        }
+        into.woken.append(&mut state.mail.woken);
+        !state.closed
+    }
+
+    /// One job may overshoot the byte limit, or a large upload could never enter.
+    fn admits(&self, state: &State<J>, brings_bytes: bool) -> bool {
+        let bytes_fit = !brings_bytes || state.load.bytes < self.limit.bytes;
+        state.closed || (state.load.ops < self.limit.ops && bytes_fit)
+    }
+
+    /// Returns whether the actor sleeps, and so must be notified.
+    fn announce(&self, state: &mut State<J>) -> bool {
+        if !self.has_mail.load(Ordering::Relaxed) {
+            self.has_mail.store(true, Ordering::Relaxed);
+        }
+        std::mem::take(&mut state.sleeping)
+    }
+
+    fn interrupt<T>(&self, change: impl FnOnce(&mut State<J>) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        self.urgent.store(true, Ordering::Relaxed);
+        let asleep = self.announce(&mut state);
+        drop(state);
+        if asleep {
+            self.arrived.notify_one();
+        }
+        result
+    }
+}
+
+impl<J> State<J> {
+    fn has_news(&self) -> bool {
+        self.closed || self.nudged || !self.mail.jobs.is_empty() || !self.mail.woken.is_empty()
+    }
+}

@@ -1,0 +1,71 @@
+//! When the current thread may wait, and the debugging mode in which it always does.
+
+use std::backtrace::Backtrace;
+use std::cell::Cell;
+use std::sync::{LazyLock, Once};
+
+use crate::sched::Slot;
+use crate::{Error, Result, ensure};
+
+thread_local! {
+    static ON_ACTOR: Cell<bool> = const { Cell::new(false) };
+    static HOLDS_PERMIT: Cell<bool> = const { Cell::new(false) };
+}
+
+static SYNCHRONOUS: LazyLock<bool> =
+    LazyLock::new(|| std::env::var_os("CANTUS_SYNC").is_some_and(|value| value == "1"));
+
+pub(crate) fn become_actor() {
+    ON_ACTOR.set(true);
+}
+
+pub(crate) fn is_actor() -> bool {
+    ON_ACTOR.get()
+}
+
+pub(crate) fn may_wait_for_room() -> bool {
+    !ON_ACTOR.get() && !HOLDS_PERMIT.get()
+}
+
+/// Runs `body`, whose ops enter even a full queue at once.
+pub fn without_blocking<T>(body: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            HOLDS_PERMIT.set(self.0);
+        }
+    }
+    let _restore = Restore(HOLDS_PERMIT.replace(true));
+    body()
+}
+
+/// An actor that waited could be waiting for itself. It is refused even if the value is there, so
+/// that the outcome does not depend on timing.
+pub(crate) fn check_may_wait() -> Result<()> {
+    ensure!(!is_actor(), Kernel, "a kernel cannot wait for a tensor; pass it as an input");
+    Ok(())
+}
+
+/// Blocks until `slot` is filled.
+pub(crate) fn wait<T>(slot: &Slot<T, Error>) -> Result<&T> {
+    check_may_wait()?;
+    slot.wait().as_ref().map_err(Error::clone)
+}
+
+/// Under `CANTUS_SYNC=1`, waits for the op just queued.
+pub(crate) fn finish_if_synchronous<T>(slot: &Slot<T, Error>) {
+    if *SYNCHRONOUS
+        && !is_actor()
+        && let Err(error) = slot.wait()
+    {
+        report_if_synchronous(error);
+    }
+}
+
+/// Under `CANTUS_SYNC=1`, prints the process's first error with a backtrace.
+pub fn report_if_synchronous(error: &Error) {
+    static FIRST: Once = Once::new();
+    if *SYNCHRONOUS {
+        FIRST.call_once(|| eprintln!("cantus: {error}\n{}", Backtrace::force_capture()));
+    }
+}
