@@ -1,0 +1,84 @@
+//! The door through which the runtime reaches the kernels. Every op has finished when it returns.
+
+use cantus_runtime::op::Program;
+use cantus_runtime::{Allocator, Backend, Device, Fence, Op, Operand, Residence, Result};
+use smallvec::SmallVec;
+
+use crate::strided::Strided;
+use crate::{
+    conv, copy, custom, fill, gather, map, matmul, place, pool, reduce, scan, scatter, sort,
+};
+
+/// The back end of a CPU device.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cpu;
+
+/// Starts a CPU device. All of them share one set of [`threads`](crate::threads).
+pub fn spawn(name: &str) -> Device {
+    Device::spawn(name, Residence::Host, || Box::new(Cpu))
+}
+
+impl Backend for Cpu {
+    fn launch(
+        &mut self,
+        op: &Op,
+        inputs: &[Operand<'_>],
+        output: Operand<'_>,
+        scratch: &'static Allocator,
+    ) -> Result<()> {
+        if let Op::Map(program) = op
+            && map::run_tiny(program, inputs, output)
+        {
+            return Ok(());
+        }
+        let inputs: SmallVec<[Strided; 4]> = inputs.iter().map(Strided::of).collect();
+        let (inputs, output) = (&inputs[..], Strided::of(&output));
+        match op {
+            Op::Fill(fill, ..) => fill::run(fill, output),
+            Op::Copy => copy::run(inputs[0], output),
+            Op::Place(place) => place::run(place, inputs, output, scratch)?,
+            Op::Map(program) => map::run(program, inputs, &[output])?,
+            Op::Reduce(reduction, axes) => {
+                reduce::run(*reduction, *axes, inputs[0], output, scratch)?;
+            }
+            Op::Scan(scan, axis) => scan::run(*scan, *axis, inputs, output, scratch)?,
+            Op::ArgSort { axis, descending } => {
+                sort::run(*axis, *descending, inputs[0], output, scratch)?;
+            }
+            Op::Matmul => matmul::run(inputs, output, scratch)?,
+            Op::Conv(conv) => conv::run(conv, inputs, output, scratch)?,
+            Op::Pool(pooling, window) => pool::run(*pooling, window, inputs, output, scratch)?,
+            Op::Gather(axis) => gather::run(*axis, inputs[0], inputs[1], output)?,
+            Op::Scatter(write, axis) => scatter::run(*write, *axis, inputs, output, scratch)?,
+            Op::Custom(kernel) => custom::run(kernel, inputs, output)?,
+        }
+        Ok(())
+    }
+
+    fn update(
+        &mut self,
+        program: &Program,
+        operands: &[Operand<'_>],
+        condition: Option<Operand<'_>>,
+    ) -> Result<()> {
+        // SAFETY: a condition is one `bool`.
+        if condition.is_some_and(|flag| unsafe { Strided::of(&flag).at.read::<u8>() } == 0) {
+            return Ok(());
+        }
+        let operands: SmallVec<[Strided; 8]> = operands.iter().map(Strided::of).collect();
+        map::run(program, &operands, &operands[..program.results().len()])
+    }
+
+    fn upload(&mut self, source: Operand<'_>, target: Operand<'_>) -> Result<()> {
+        copy::run(Strided::of(&source), Strided::of(&target));
+        Ok(())
+    }
+
+    fn download(&mut self, source: Operand<'_>, target: Operand<'_>) -> Result<()> {
+        self.upload(source, target)
+    }
+
+    fn fence(&mut self) -> Option<Fence> {
+        None
+    }
+}

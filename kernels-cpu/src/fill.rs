@@ -1,0 +1,149 @@
+//! Constants, positions and random numbers.
+//!
+//! A random element depends only on the key, the stream and its position, so chunks are independent.
+//! A normal pair is `r cos t, r sin t`, with `r = sqrt(-2 ln(1 - u))` and `t = 2 pi v` from two
+//! successive uniforms `u` and `v`.
+
+use std::array::from_fn;
+
+use cantus_runtime::op::{Distribution, Fill};
+use cantus_runtime::{DType, bf16, f16};
+
+use crate::math::single;
+use crate::simd::vectorized;
+use crate::strided::{Strided, Word};
+use crate::walk::pieces;
+use crate::{copy, parallel};
+
+/// How many blocks are computed side by side.
+const BATCH: usize = 32;
+
+pub fn run(fill: &Fill, output: Strided) {
+    match *fill {
+        Fill::Constant(value) => copy::fill(Word::new(value, output.dtype).source(), output),
+        Fill::Iota => parallel::split(output.len(), 2, 64, &|range| {
+            // SAFETY: the output is packed `i64`, and chunks are disjoint.
+            let values = unsafe { output.at.skip(8 * range.start).slice_mut(range.len()) };
+            values.iter_mut().zip(range).for_each(|(value, i)| *value = i as i64);
+        }),
+        Fill::Random { distribution, key, stream } => {
+            Generator { key, stream, output }.draw(distribution);
+        }
+    }
+}
+
+struct Generator<'a> {
+    key: u64,
+    stream: u64,
+    output: Strided<'a>,
+}
+
+impl Generator<'_> {
+    fn draw(&self, distribution: Distribution) {
+        macro_rules! blocks {
+            (|$words:pat_param| $elements:expr) => {
+                self.write(
+                    #[inline(always)]
+                    |$words: [u32; 4]| $elements,
+                )
+            };
+        }
+        use Distribution::{Integer, Normal, Uniform};
+        match (distribution, self.output.dtype) {
+            (Uniform, DType::F16) => blocks!(|w| fractions(w, 11).map(f16::from_f32)),
+            (Uniform, DType::BF16) => blocks!(|w| fractions(w, 8).map(bf16::from_f32)),
+            (Uniform, DType::F32) => blocks!(|w| fractions(w, 24)),
+            (Uniform, _) => blocks!(|w| wide_fractions(w)),
+            (Normal, DType::F16) => blocks!(|w| normals(w).map(f16::from_f32)),
+            (Normal, DType::BF16) => blocks!(|w| normals(w).map(bf16::from_f32)),
+            (Normal, DType::F32) => blocks!(|w| normals(w)),
+            (Normal, _) => blocks!(|w| wide_normals(w)),
+            (Integer { low, count }, _) => blocks!(|[a, b, c, d]| {
+                let number = u128::from(joined(c, d)) << 64 | u128::from(joined(a, b));
+                [low.wrapping_add((number % u128::from(count)) as i64)]
+            }),
+        }
+    }
+
+    /// Fills the output, whose type is `T`, with the `N` elements of each block in turn.
+    fn write<T: Copy + Default, const N: usize>(
+        &self,
+        elements: impl Fn([u32; 4]) -> [T; N] + Sync,
+    ) {
+        assert_eq!(size_of::<T>(), self.output.size());
+        parallel::split(self.output.len(), 8, N * BATCH, &|range| {
+            let mut batch = [[T::default(); N]; BATCH];
+            for piece in pieces(range, N * BATCH) {
+                let [a, b, c, d] = philox((piece.start / N) as u64, self.stream, self.key);
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for i in 0..BATCH {
+                            batch[i] = elements([a[i], b[i], c[i], d[i]]);
+                        }
+                    },
+                );
+                let at = self.output.at.skip(piece.start * size_of::<T>());
+                // SAFETY: the output is packed, and chunks are disjoint.
+                let target = unsafe { at.slice_mut(piece.len()) };
+                target.copy_from_slice(&batch.as_flattened()[..piece.len()]);
+            }
+        });
+    }
+}
+
+/// Philox4x32-10 of the blocks from `first` on, as four rows of words.
+fn philox(first: u64, stream: u64, key: u64) -> [[u32; BATCH]; 4] {
+    const MULTIPLIERS: [u64; 2] = [0xD251_1F53, 0xCD9E_8D57];
+    const KEY_STEPS: [u32; 2] = [0x9E37_79B9, 0xBB67_AE85];
+    vectorized(
+        #[inline(always)]
+        || {
+            let mut a: [u32; BATCH] = from_fn(|i| (first + i as u64) as u32);
+            let mut b: [u32; BATCH] = from_fn(|i| ((first + i as u64) >> 32) as u32);
+            let (mut c, mut d) = ([stream as u32; BATCH], [(stream >> 32) as u32; BATCH]);
+            let mut key = [key as u32, (key >> 32) as u32];
+            for _ in 0..10 {
+                for i in 0..BATCH {
+                    let (p, q) =
+                        (MULTIPLIERS[0] * u64::from(a[i]), MULTIPLIERS[1] * u64::from(c[i]));
+                    (a[i], b[i]) = ((q >> 32) as u32 ^ b[i] ^ key[0], q as u32);
+                    (c[i], d[i]) = ((p >> 32) as u32 ^ d[i] ^ key[1], p as u32);
+                }
+                key = [key[0].wrapping_add(KEY_STEPS[0]), key[1].wrapping_add(KEY_STEPS[1])];
+            }
+            [a, b, c, d]
+        },
+    )
+}
+
+#[inline(always)]
+fn joined(low: u32, high: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+#[inline(always)]
+fn fractions([a, b, c, d]: [u32; 4], digits: u32) -> [f32; 4] {
+    let fraction = |word: u32| (word >> (32 - digits)) as i32 as f32 / (1 << digits) as f32;
+    [fraction(a), fraction(b), fraction(c), fraction(d)]
+}
+
+#[inline(always)]
+fn wide_fractions([a, b, c, d]: [u32; 4]) -> [f64; 2] {
+    [joined(a, b), joined(c, d)].map(|bits| (bits >> 11) as f64 / (1u64 << 53) as f64)
+}
+
+#[inline(always)]
+fn normals(words: [u32; 4]) -> [f32; 4] {
+    let [u, v, w, x] = fractions(words, 24);
+    let (r, t) = ((-2.0 * single::log(1.0 - u)).sqrt(), std::f32::consts::TAU * v);
+    let (s, p) = ((-2.0 * single::log(1.0 - w)).sqrt(), std::f32::consts::TAU * x);
+    [r * single::cos(t), r * single::sin(t), s * single::cos(p), s * single::sin(p)]
+}
+
+fn wide_normals(words: [u32; 4]) -> [f64; 2] {
+    let [u, v] = wide_fractions(words);
+    let (radius, (sin, cos)) =
+        ((-2.0 * (1.0 - u).ln()).sqrt(), (std::f64::consts::TAU * v).sin_cos());
+    [radius * cos, radius * sin]
+}

@@ -1,0 +1,63 @@
+//! Reads elements at given positions along an axis.
+//!
+//! All indices are checked before any is used. An index that is the same along the trailing axes, as
+//! in an embedding, is read once and moves a whole run.
+
+use cantus_runtime::{Result, bail};
+
+use crate::strided::{Strided, axes_of, with_bits};
+use crate::walk::{Axis, Run, Walk};
+use crate::{copy, parallel};
+
+pub fn run(axis: usize, input: Strided, index: Strided, output: Strided) -> Result<()> {
+    check_indices(index, axis, input.shape[axis])?;
+    let walk = Walk::new(indexed_axes([index, output, input], axis));
+    let [index_step, to_step, from_step] = walk.cols.steps;
+    let (jump, write) = (input.step(axis), copy::mover(input.size()));
+    parallel::split(walk.len(), if index_step == 0 { 1 } else { 4 }, 64, &|range| {
+        with_bits!(input.size(), T => walk.runs(range, |Run { offsets: [i, to, from], len, .. }| {
+            let (index, to, from) = (index.at.step(i), output.at.step(to), input.at.step(from));
+            // SAFETY: the indices were checked, and chunks write disjoint parts of the output.
+            unsafe {
+                let source = |j| from.nth(index.nth(j, index_step).read::<i64>() as usize, jump);
+                if index_step == 0 {
+                    return write(to, source(0), Axis::UNIT, Axis { len, steps: [to_step, from_step] });
+                }
+                for j in 0..len {
+                    to.nth(j, to_step).write(source(j).nth(j, from_step).read::<T>());
+                }
+            }
+        }))
+    });
+    Ok(())
+}
+
+/// The axes of an index, of a tensor of its shape, and of the tensor that it points into along `axis`.
+pub fn indexed_axes(tensors: [Strided<'_>; 3], axis: usize) -> impl Iterator<Item = Axis<3>> {
+    axes_of(tensors).enumerate().map(move |(i, mut own)| {
+        if i == axis {
+            own.steps[2] = 0;
+        }
+        own
+    })
+}
+
+/// Fails with the first index, in row-major order, that is outside `0..len`.
+pub fn check_indices(index: Strided, axis: usize, len: usize) -> Result<()> {
+    let walk = Walk::new(axes_of([index]).filter(|axis| axis.steps != [0] || axis.len == 0));
+    parallel::try_split(walk.len(), 2, 64, &|range| {
+        let mut bad = None;
+        walk.runs(range, |run| {
+            let at = index.at.step(run.offsets[0]);
+            // SAFETY: the run lies in the index.
+            let mut values = (0..run.len).map(|j| unsafe { at.nth(j, walk.cols.steps[0]).read() });
+            bad = bad.or_else(|| values.find(|&value: &i64| value as u64 >= len as u64));
+        });
+        match bad {
+            Some(bad) => {
+                bail!(Index, "index {bad} is out of range for axis {axis} of length {len}")
+            }
+            None => Ok(()),
+        }
+    })
+}

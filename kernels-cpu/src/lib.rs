@@ -1,0 +1,33 @@
+//! The CPU kernels of Cantus: one file for each primitive.
+//!
+//! This crate is internal and changes without notice; use `cantus`. Each kernel dispatches on dtype
+//! once, cuts its work by shape and configured threads alone, and picks its instructions at run time.
+
+#![allow(unsafe_code)]
+
+mod backend;
+mod conv;
+mod copy;
+mod custom;
+mod fill;
+mod gather;
+mod map;
+mod math;
+mod matmul;
+mod number;
+mod parallel;
+mod place;
+mod pool;
+mod reduce;
+mod scan;
+mod scatter;
+mod scratch;
+mod simd;
+mod sort;
+mod strided;
+mod walk;
+
+pub use backend::{Cpu, spawn};
+pub use parallel::{set_threads, threads};
+#[doc(hidden)]
+pub use simd::force_portable;

@@ -1,0 +1,95 @@
+//! Presents an input of any layout as dense tiles, copying only what is not dense already.
+
+use std::ops::Range;
+
+use crate::copy::{self, crosses_lines};
+use crate::strided::{Ptr, Strided, axes_of};
+use crate::walk::Walk;
+
+/// The elements that are transposed at once: enough rows to use whole cache lines, within the L2 cache.
+pub const PANEL: usize = 1 << 16;
+
+/// The most inputs that get a panel, which bounds the workspace.
+const MOST_PANELS: usize = 4;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Dense,
+    /// It repeats with this period, so one copy serves every tile.
+    Periodic(usize),
+    /// It is packed a panel at a time.
+    Transposed,
+    /// Each tile is packed, unless it lies in one dense run.
+    Scattered,
+}
+
+pub struct Feed {
+    /// The input's position.
+    pub input: usize,
+    at: Ptr,
+    size: usize,
+    walk: Walk<1>,
+    mode: Mode,
+    /// The part of the workspace that it uses.
+    pub buffer: Range<usize>,
+}
+
+impl Feed {
+    /// Its buffer follows those of the `earlier` feeds, or else starts at `start`.
+    pub fn new(input: usize, tensor: Strided, tile: usize, start: usize, earlier: &[Self]) -> Self {
+        let (walk, size) = (Walk::new(axes_of([tensor])), tensor.size());
+        let ([row_step], [col_step], len) = (walk.rows.steps, walk.cols.steps, tensor.len());
+        let panels = earlier.iter().filter(|feed| feed.is_transposed()).count();
+        let (mode, room) = match walk.cols.len {
+            _ if walk.is_flat() && col_step == size as isize => (Mode::Dense, 0),
+            _ if len <= tile => (Mode::Scattered, len),
+            period if walk.outer.is_empty() && row_step == 0 && period <= 4 * tile => {
+                (Mode::Periodic(period), period + tile)
+            }
+            _ if crosses_lines(row_step, col_step) && panels < MOST_PANELS => {
+                (Mode::Transposed, len.min(PANEL))
+            }
+            _ => (Mode::Scattered, tile),
+        };
+        let start = earlier.last().map_or(start, |feed| feed.buffer.end);
+        let buffer = start..start + (room * size).next_multiple_of(64);
+        Self { input, at: tensor.at, size, walk, mode, buffer }
+    }
+
+    pub fn is_transposed(&self) -> bool {
+        self.mode == Mode::Transposed
+    }
+
+    /// Readies the tiles of `panel`, which have at most `tile` elements.
+    ///
+    /// # Safety
+    /// `panel` is at most [`PANEL`] of the input's positions, `tile` is as given to `new`, and the
+    /// workspace is the caller's and covers the buffer.
+    pub unsafe fn prepare(&self, workspace: Ptr, panel: Range<usize>, tile: usize, first: bool) {
+        let range = match self.mode {
+            Mode::Periodic(period) if first => 0..self.walk.len().min(period + tile),
+            Mode::Transposed => panel,
+            _ => return,
+        };
+        // SAFETY: the buffer was sized for this range.
+        unsafe {
+            copy::pack(workspace.skip(self.buffer.start), self.at, &self.walk, range, self.size)
+        }
+    }
+
+    /// Where the elements of `tile` lie, until the next call.
+    ///
+    /// # Safety
+    /// The tile is in the panel that was last prepared, which starts at `panel`.
+    #[inline]
+    pub unsafe fn tile(&self, workspace: Ptr, panel: usize, tile: Range<usize>) -> Ptr {
+        let buffer = workspace.skip(self.buffer.start);
+        match self.mode {
+            Mode::Dense => self.at.skip(tile.start * self.size),
+            Mode::Periodic(period) => buffer.skip(tile.start % period * self.size),
+            Mode::Transposed => buffer.skip((tile.start - panel) * self.size),
+            // SAFETY: the buffer was sized for a tile.
+            Mode::Scattered => unsafe { copy::dense(buffer, self.at, &self.walk, tile, self.size) },
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Runs pointwise programs, for `Map` and for updates in place.
+//!
+//! The program is interpreted a tile at a time, so that its intermediate values stay in the L1 cache
+//! and memory is crossed once. An element goes through the same loops wherever it lies.
+
+mod feed;
+mod plan;
+mod table;
+mod tile;
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use cantus_runtime::op::{Arg, Program, ScalarOp};
+use cantus_runtime::{Operand, Result};
+use smallvec::SmallVec;
+
+use crate::scratch::with_workspace;
+use crate::strided::{Ptr, Strided, Word};
+use crate::walk::pieces;
+use crate::{copy, parallel};
+use feed::{Feed, PANEL};
+use plan::{Home, Plan};
+pub use table::find;
+pub use tile::Tile;
+
+/// The bytes of a register.
+const TILE_BYTES: usize = 2048;
+
+/// The most bytes of an output that needs no plan.
+const TINY_BYTES: usize = 4096;
+
+/// Computes a single step on a few contiguous elements at once, and tells whether it was one.
+#[inline]
+pub fn run_tiny(program: &Program, inputs: &[Operand], output: Operand) -> bool {
+    let (Some(step), len) = (program.single_step(), output.layout().len()) else { return false };
+    let bytes = len * output.dtype().size();
+    if bytes > TINY_BYTES || plan::divides(step.op, step.dtype) {
+        return false;
+    }
+    let (mut args, mut constant, mut uniform) = ([Ptr::NULL; 3], Word::default(), None);
+    for (position, &arg) in step.args().iter().enumerate() {
+        args[position] = match arg {
+            Arg::Input(i) if inputs[usize::from(i)].layout().is_contiguous() => {
+                Strided::of(&inputs[usize::from(i)]).at
+            }
+            Arg::Constant(i) if uniform.is_none() && step.op != ScalarOp::Pow => {
+                constant = Word::new(program.constants()[usize::from(i)], step.dtype);
+                uniform = Some(position);
+                Ptr::NULL
+            }
+            _ => return false,
+        };
+    }
+    let tile = match uniform {
+        Some(position) => {
+            args[position] = constant.source();
+            table::with_uniform(step.op, step.dtype, position)
+        }
+        None => table::find(step.op, step.dtype),
+    };
+    let (Some(tile), target) = (tile, Ptr::exposed(output.address())) else { return false };
+    let mut register = MaybeUninit::<[Word; TINY_BYTES / size_of::<Word>()]>::uninit();
+    let register = Ptr::new(register.as_mut_ptr());
+    // SAFETY: the operands are dense and have the step's dtype. Only a donated input overlaps the
+    // output, and then the result goes through the register, which is initialised first.
+    unsafe {
+        if args.contains(&target) {
+            register.cast::<u8>().write_bytes(0, bytes);
+            tile(register, &args, len);
+            target.copy_from(register, bytes);
+        } else {
+            tile(target, &args, len);
+        }
+    }
+    true
+}
+
+/// Writes result `i` to packed output `i`, which may be the very tensor that an input is.
+pub fn run(program: &Program, inputs: &[Strided], outputs: &[Strided]) -> Result<()> {
+    let len = outputs[0].len();
+    if len == 0 {
+        return Ok(());
+    }
+    let mut plan = Plan::default();
+    plan.build(program, inputs, outputs)?;
+    let tile = TILE_BYTES / plan.widest;
+    let mut feeds = SmallVec::<[Feed; 4]>::new();
+    for home in &plan.homes[..inputs.len()] {
+        if let Home::Input(i) = *home {
+            feeds.push(Feed::new(i, inputs[i], tile, plan.registers * TILE_BYTES, &feeds));
+        }
+    }
+    let bytes = feeds.last().map_or(plan.registers * TILE_BYTES, |feed| feed.buffer.end);
+    let align = if feeds.iter().any(Feed::is_transposed) { PANEL } else { tile };
+    let engine = Engine { plan: &plan, feeds: &feeds, outputs, tile };
+    parallel::try_split(len, plan.cost.max(1), align, &|range| {
+        // SAFETY: the workspace holds the registers and the feeds' buffers, and chunks are disjoint.
+        with_workspace(bytes, |workspace| unsafe { engine.run(range, workspace) })
+    })
+}
+
+struct Engine<'a> {
+    plan: &'a Plan,
+    feeds: &'a [Feed],
+    outputs: &'a [Strided<'a>],
+    /// The elements of a tile.
+    tile: usize,
+}
+
+impl Engine<'_> {
+    /// # Safety
+    /// The workspace is large enough, and it and `range` of the outputs are the caller's alone.
+    unsafe fn run(&self, range: Range<usize>, workspace: Ptr) -> Result<()> {
+        let Self { plan, feeds, outputs, tile } = *self;
+        let mut addresses = SmallVec::<[Ptr; 64]>::from_elem(Ptr::NULL, plan.homes.len());
+        let mut direct = SmallVec::<[(usize, usize); 4]>::new();
+        let at = &mut addresses[..];
+        for (value, home) in plan.homes.iter().enumerate() {
+            match home {
+                Home::Uniform(word) => at[value] = word.source(),
+                Home::Register(register) => at[value] = workspace.skip(register * TILE_BYTES),
+                Home::Repeated { word, size, register } => {
+                    at[value] = workspace.skip(register * TILE_BYTES);
+                    // SAFETY: a register holds a tile of the widest dtype.
+                    unsafe { copy::repeat(at[value], word.source(), tile.min(range.len()), *size) };
+                }
+                Home::Output(output) => direct.push((value, *output)),
+                Home::Input(_) => {}
+            }
+        }
+        for panel in pieces(range.clone(), PANEL) {
+            for feed in feeds {
+                // SAFETY: the caller's promise.
+                unsafe { feed.prepare(workspace, panel.clone(), tile, panel.start == range.start) };
+            }
+            for tile in pieces(panel.clone(), tile) {
+                let place =
+                    |output: usize| outputs[output].at.skip(tile.start * outputs[output].size());
+                direct.iter().for_each(|&(value, output)| at[value] = place(output));
+                // SAFETY: every address is good for this tile. The plan gives no instruction a result
+                // that overlaps an operand, and stores only values that are in no overwritten input.
+                unsafe {
+                    for feed in feeds {
+                        at[feed.input] = feed.tile(workspace, panel.start, tile.clone());
+                    }
+                    for instruction in &plan.instructions {
+                        let [a, b, c] = instruction.args;
+                        instruction.run(
+                            at[instruction.result],
+                            &[at[a], at[b], at[c]],
+                            tile.len(),
+                        )?;
+                    }
+                    for &(value, output) in &plan.stores {
+                        place(output).copy_from(at[value], tile.len() * outputs[output].size());
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

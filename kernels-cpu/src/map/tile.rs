@@ -1,0 +1,167 @@
+//! Loops that apply one scalar function to a tile: a short, dense run of elements.
+//!
+//! A tile's output never overlaps its operands. Where an op works in place, the engine computes into a
+//! register and copies.
+
+use crate::simd::vectorized;
+use crate::strided::Ptr;
+
+/// Computes a number of elements at the first address from the operands at the others.
+///
+/// # Safety
+/// Each address is aligned, and good for that many elements of the type that the function was chosen
+/// for. The output is the caller's alone, and overlaps no operand.
+pub type Tile = unsafe fn(Ptr, &[Ptr; 3], usize);
+
+/// A vectorised [`Tile`] from a closure. A uniform operand is a single element, read once.
+macro_rules! tile {
+    (|$a:ident: $A:ty| $body:expr) => {
+        tile!(@with unary, |$a: $A| $body)
+    };
+    (|$a:ident, $b:ident: $T:ty| $body:expr) => {
+        tile!(@with binary, |$a: $T, $b: $T| $body)
+    };
+    (|uniform $a:ident, $b:ident: $T:ty| $body:expr) => {
+        tile!(@with uniform_left, |$a: $T, $b: $T| $body)
+    };
+    (|$a:ident, uniform $b:ident: $T:ty| $body:expr) => {
+        tile!(@with uniform_right, |$a: $T, $b: $T| $body)
+    };
+    (@with $driver:ident, $function:expr) => {
+        // SAFETY: the closure is a `Tile`, and passes on its caller's promise.
+        (|out, args, len| unsafe {
+            $crate::map::tile::$driver(out, args, len, #[inline(always)] $function)
+        }) as $crate::map::tile::Tile
+    };
+}
+
+/// A [`Tile`] that calls a function on each element. These share one loop for each type.
+macro_rules! calls {
+    ($driver:ident $(::<$T:ty>)?, $function:expr) => {
+        // SAFETY: the closure is a `Tile`, and passes on its caller's promise.
+        (|out, args, len| unsafe { $crate::map::tile::$driver$(::<$T>)?(out, args, len, $function) })
+            as $crate::map::tile::Tile
+    };
+}
+
+pub(crate) use {calls, tile};
+
+/// # Safety
+/// That of [`Tile`], as for all the functions below.
+#[inline(always)]
+pub unsafe fn unary<A: Copy, R>(out: Ptr, args: &[Ptr; 3], len: usize, f: impl Fn(A) -> R) {
+    // SAFETY: the caller's promise.
+    let (out, a) = unsafe { (out.slice_mut::<R>(len), args[0].slice::<A>(len)) };
+    vectorized(
+        #[inline(always)]
+        move || {
+            for (out, &a) in out.iter_mut().zip(a) {
+                *out = f(a);
+            }
+        },
+    );
+}
+
+#[inline(always)]
+pub unsafe fn binary<T: Copy, R>(out: Ptr, args: &[Ptr; 3], len: usize, f: impl Fn(T, T) -> R) {
+    let [a, b, _] = *args;
+    vectorized(
+        #[inline(always)]
+        move || {
+            // SAFETY: the caller's promise.
+            let (out, a, b) = unsafe { (out.slice_mut::<R>(len), a.slice(len), b.slice(len)) };
+            for i in 0..len {
+                out[i] = f(a[i], b[i]);
+            }
+        },
+    );
+}
+
+#[inline(always)]
+pub unsafe fn uniform_left<T: Copy, R>(
+    out: Ptr,
+    args: &[Ptr; 3],
+    len: usize,
+    f: impl Fn(T, T) -> R,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let a = args[0].read();
+        unary(out, &[args[1]; 3], len, move |b| f(a, b));
+    }
+}
+
+#[inline(always)]
+pub unsafe fn uniform_right<T: Copy, R>(
+    out: Ptr,
+    args: &[Ptr; 3],
+    len: usize,
+    f: impl Fn(T, T) -> R,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let b = args[1].read();
+        unary(out, args, len, move |a| f(a, b));
+    }
+}
+
+/// Chooses between bit patterns by masking, since a choice of address would not vectorise.
+pub unsafe fn select<T, const PARTS: usize>(out: Ptr, args: &[Ptr; 3], len: usize)
+where
+    T: Copy + From<bool> + std::ops::BitXor<Output = T> + std::ops::Mul<Output = T>,
+{
+    let [flags, a, b] = *args;
+    vectorized(
+        #[inline(always)]
+        move || {
+            // SAFETY: the caller's promise.
+            let (out, flags, a, b) = unsafe {
+                let (a, b) = (a.slice::<[T; PARTS]>(len), b.slice::<[T; PARTS]>(len));
+                (out.slice_mut::<[T; PARTS]>(len), flags.slice::<u8>(len), a, b)
+            };
+            for i in 0..len {
+                for part in 0..PARTS {
+                    let (a, b) = (a[i][part], b[i][part]);
+                    out[i][part] = b ^ ((a ^ b) * T::from(flags[i] != 0));
+                }
+            }
+        },
+    );
+}
+
+pub unsafe fn identity<T>(out: Ptr, args: &[Ptr; 3], len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { out.copy_from(args[0], len * size_of::<T>()) }
+}
+
+/// A loop that is compiled only for the baseline.
+#[inline(always)]
+pub unsafe fn plain<A: Copy, R>(out: Ptr, args: &[Ptr; 3], len: usize, f: impl Fn(A) -> R) {
+    // SAFETY: the caller's promise.
+    let (out, a) = unsafe { (out.slice_mut::<R>(len), args[0].slice::<A>(len)) };
+    for (out, &a) in out.iter_mut().zip(a) {
+        *out = f(a);
+    }
+}
+
+#[inline(never)]
+pub unsafe fn each<T: Copy>(out: Ptr, args: &[Ptr; 3], len: usize, f: fn(T) -> T) {
+    // SAFETY: the caller's promise.
+    unsafe { plain(out, args, len, f) }
+}
+
+#[inline(never)]
+pub unsafe fn pairs<T: Copy>(out: Ptr, args: &[Ptr; 3], len: usize, f: fn(T, T) -> T) {
+    // SAFETY: the caller's promise.
+    let (out, a, b) = unsafe { (out.slice_mut(len), args[0].slice(len), args[1].slice(len)) };
+    for i in 0..len {
+        out[i] = f(a[i], b[i]);
+    }
+}
+
+/// A function of whole slices.
+#[inline(always)]
+pub unsafe fn slices<A, R>(out: Ptr, args: &[Ptr; 3], len: usize, f: impl Fn(&[A], &mut [R])) {
+    // SAFETY: the caller's promise.
+    unsafe { f(args[0].slice(len), out.slice_mut(len)) }
+}

@@ -1,0 +1,193 @@
+//! Elementary functions of `f32`, without branches, so that loops over them vectorise.
+//!
+//! They use only operations that IEEE 754 defines exactly, so every processor gives the same bits. The
+//! polynomials are minimax fits on the stated intervals, with the constant term first.
+
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
+use std::f64::consts::{FRAC_1_PI, PI};
+
+/// What `LN_2` lacks of ln 2.
+const LN_2_REST: f32 = -1.904_654_2e-9;
+
+/// What `PI` lacks of pi.
+const PI_REST: f64 = 1.224_646_799_147_353_2e-16;
+
+/// Adding this rounds a small number to an integer, which is left in the sum's low bits.
+const ROUNDER: f32 = (3 << 22) as f32;
+const WIDE_ROUNDER: f64 = (3u64 << 51) as f64;
+
+/// The largest argument of [`sin`] and [`cos`].
+pub const LARGEST_ANGLE: f32 = 1e9;
+
+#[inline(always)]
+fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+    let (mut sum, mut i) = (coefficients[N - 1], N - 1);
+    while i > 0 {
+        i -= 1;
+        sum = sum.mul_add(x, coefficients[i]);
+    }
+    sum
+}
+
+/// These two keep a NaN, unlike `f32::min` and `f32::max`.
+#[inline(always)]
+fn at_most(x: f32, limit: f32) -> f32 {
+    if x > limit { limit } else { x }
+}
+
+#[inline(always)]
+fn at_least(x: f32, limit: f32) -> f32 {
+    if x < limit { limit } else { x }
+}
+
+/// `2^n`, for `n` from -126 to 127.
+#[inline(always)]
+fn power_of_two(n: i32) -> f32 {
+    f32::from_bits((n.wrapping_add(127) as u32) << 23)
+}
+
+/// `n` and `r` with `x = n ln 2 + r` and `|r| <= 0.347`.
+#[inline(always)]
+fn in_octaves(x: f32) -> (i32, f32) {
+    let shifted = x.mul_add(LOG2_E, ROUNDER);
+    let n = shifted - ROUNDER;
+    let whole = shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+    (whole, n.mul_add(-LN_2_REST, n.mul_add(-LN_2, x)))
+}
+
+/// `e^r`, for `|r| <= 0.347`.
+#[inline(always)]
+fn exp_near_zero(r: f32) -> f32 {
+    polynomial(
+        r,
+        [1.0, 1.0, 0.499_999_94, 0.166_665_21, 0.041_668_28, 0.008_368_690_5, 0.001_381_951_3],
+    )
+}
+
+/// `e^x`, for `|x| <= 87`.
+#[inline(always)]
+fn exp_in_range(x: f32) -> f32 {
+    let (n, r) = in_octaves(x);
+    exp_near_zero(r) * power_of_two(n)
+}
+
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    let (n, r) = in_octaves(at_most(at_least(x, -104.0), 89.0));
+    // Two factors reach both the subnormals and infinity, with one rounding.
+    exp_near_zero(r) * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1))
+}
+
+#[inline(always)]
+pub fn expm1(x: f32) -> f32 {
+    let (n, r) = in_octaves(at_most(at_least(x, -20.0), 89.0));
+    let tail = [0.5, 0.166_666_66, 0.041_666_493, 0.008_333_543, 0.001_393_234_7, 0.000_197_642_6];
+    let small = (r * r).mul_add(polynomial(r, tail), r);
+    // Halved, because 2^128 is out of range although the result may not be.
+    let half = power_of_two(n.wrapping_sub(1));
+    if x.abs() < 1e-8 { x } else { 2.0 * half.mul_add(small, half - 0.5) }
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    let small = exp(-x.abs());
+    (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
+}
+
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    let (a, square) = (x.abs(), x * x);
+    let tail = [-0.333_332_84, 0.133_314_85, -0.053_742_997, 0.020_649_062, -0.005_715_443];
+    let near = (a * square).mul_add(polynomial(square, tail), a);
+    let far = 1.0 - 2.0 / (exp_in_range(2.0 * at_most(a, 10.0)) + 1.0);
+    (if a < 0.625 { near } else { far }).copysign(x)
+}
+
+#[inline(always)]
+pub fn erf(x: f32) -> f32 {
+    // erf(x) / x - 1 in x², and ln erfc(x) in x - 1.
+    const NEAR: [f32; 7] = [
+        0.128_379_17,
+        -0.376_126_3,
+        0.112_836_18,
+        -0.026_855_126,
+        0.005_190_734,
+        -8.030_761_4e-4,
+        7.920_368e-5,
+    ];
+    const FAR: [f32; 7] = [
+        -1.849_605_6,
+        -2.638_962_7,
+        -0.843_172_4,
+        -0.041_262_165,
+        0.009_452_441,
+        -1.480_680_9e-3,
+        8.992_557e-5,
+    ];
+    let a = x.abs();
+    let near = a.mul_add(polynomial(x * x, NEAR), a);
+    let far = 1.0 - exp_in_range(polynomial(at_most(a, 4.0) - 1.0, FAR));
+    (if a < 1.0 { near } else { far }).copysign(x)
+}
+
+#[inline(always)]
+pub fn log(x: f32) -> f32 {
+    // (ln(1 + f) - f + f²/2) / f³, for 1 + f within a factor of √2 of one.
+    const TAIL: [f32; 8] = [
+        0.333_333_3,
+        -0.250_008_23,
+        0.200_012_5,
+        -0.166_233_17,
+        0.142_012_63,
+        -0.131_601_48,
+        0.127_648_92,
+        -0.076_385_49,
+    ];
+    let subnormal = x < f32::MIN_POSITIVE;
+    let bits = (if subnormal { x * power_of_two(23) } else { x }).to_bits() as i32;
+    let n = bits.wrapping_sub(FRAC_1_SQRT_2.to_bits() as i32) >> 23;
+    let f = f32::from_bits(bits.wrapping_sub(n << 23) as u32) - 1.0;
+    let n = n as f32 - if subnormal { 23.0 } else { 0.0 };
+    let bend = (f * f).mul_add(f.mul_add(polynomial(f, TAIL), -0.5), n * LN_2_REST);
+    let special = if x == 0.0 {
+        f32::NEG_INFINITY
+    } else if x < 0.0 {
+        f32::NAN
+    } else {
+        x
+    };
+    if (x > 0.0) & (x < f32::INFINITY) { n.mul_add(LN_2, f + bend) } else { special }
+}
+
+#[inline(always)]
+pub fn log1p(x: f32) -> f32 {
+    let sum = 1.0 + x;
+    // What the sum lost in rounding, to first order.
+    let lost = if (sum > 0.0) & (sum < 1e8) { (x - (sum - 1.0)) / sum } else { 0.0 };
+    if sum == 1.0 { x } else { log(sum) + lost }
+}
+
+/// `sin(x + phase * pi)`. Double precision keeps the remainder accurate next to the zeros.
+#[inline(always)]
+fn wave(x: f32, phase: f64) -> f32 {
+    let x = f64::from(x);
+    let shifted = x.mul_add(FRAC_1_PI, phase) + WIDE_ROUNDER;
+    let turns = shifted - WIDE_ROUNDER - phase;
+    let r = turns.mul_add(-PI_REST, turns.mul_add(-PI, x));
+    let s = r * r;
+    // Taylor's series, which is good to 1e-9 up to pi / 2.
+    let mut sum = s.mul_add(1.0 / 6_227_020_800.0, -1.0 / 39_916_800.0);
+    sum = sum.mul_add(s, 1.0 / 362_880.0).mul_add(s, -1.0 / 5040.0).mul_add(s, 1.0 / 120.0);
+    sum = sum.mul_add(s, -1.0 / 6.0).mul_add(s, 1.0);
+    f64::from_bits((r * sum).to_bits() ^ (shifted.to_bits() << 63)) as f32
+}
+
+#[inline(always)]
+pub fn sin(x: f32) -> f32 {
+    wave(x, 0.0)
+}
+
+#[inline(always)]
+pub fn cos(x: f32) -> f32 {
+    wave(x, 0.5)
+}

@@ -1,0 +1,130 @@
+//! One matrix product on one thread, for any strides.
+
+use std::ops::Range;
+
+use cantus_runtime::{DType, c64, c128};
+
+use crate::number::{Number, with_number};
+use crate::simd::vectorized;
+use crate::strided::Ptr;
+use crate::walk::pieces;
+
+/// A matrix of any dtype. Its steps count bytes.
+#[derive(Clone, Copy)]
+pub struct Matrix {
+    pub at: Ptr,
+    pub rows: usize,
+    pub cols: usize,
+    pub row_step: isize,
+    pub col_step: isize,
+}
+
+impl Matrix {
+    /// Dense rows of `T`, whose starts are `pitch` elements apart.
+    pub fn dense<T>(at: Ptr, rows: usize, cols: usize, pitch: usize) -> Self {
+        let size = size_of::<T>() as isize;
+        Self { at, rows, cols, row_step: pitch as isize * size, col_step: size }
+    }
+
+    pub fn transposed(self) -> Self {
+        let Self { at, rows, cols, row_step, col_step } = self;
+        Self { at, rows: cols, cols: rows, row_step: col_step, col_step: row_step }
+    }
+
+    pub fn with_rows(self, range: Range<usize>) -> Self {
+        Self { at: self.at.nth(range.start, self.row_step), rows: range.len(), ..self }
+    }
+
+    pub fn with_cols(self, range: Range<usize>) -> Self {
+        Self { at: self.at.nth(range.start, self.col_step), cols: range.len(), ..self }
+    }
+
+    #[inline(always)]
+    pub fn element(&self, row: usize, col: usize) -> Ptr {
+        self.at.nth(row, self.row_step).nth(col, self.col_step)
+    }
+}
+
+/// Sets `c` to `a` times `b`, or adds that to it.
+#[derive(Clone, Copy)]
+pub struct Product {
+    pub c: Matrix,
+    pub a: Matrix,
+    pub b: Matrix,
+    pub adds: bool,
+}
+
+impl Product {
+    /// # Safety
+    /// The three are live, not empty, of `dtype`, and fit each other. `c` has dense rows, and is the
+    /// caller's alone.
+    pub unsafe fn run(self, dtype: DType) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match dtype {
+                DType::F32 => self.inexact::<f32>(),
+                DType::F64 => self.inexact::<f64>(),
+                DType::C64 => self.inexact::<c64>(),
+                DType::C128 => self.inexact::<c128>(),
+                _ => with_number!(@arms dtype, T, self.wrapping::<T>(),
+                    U8 I8: u8, U16 I16: u16, U32 I32: u32, U64 I64: u64),
+            }
+        }
+    }
+
+    unsafe fn inexact<T: Number>(self) {
+        let Self { c, a, b, adds } = self;
+        // `gemm` picks its loops by strides of one, so an axis of length one must not hide them.
+        let stride = |len, step| if len == 1 { 1 } else { step / size_of::<T>() as isize };
+        let [(c_col, c_row), (a_col, a_row), (b_col, b_row)] =
+            [c, a, b].map(|m| (stride(m.cols, m.col_step), stride(m.rows, m.row_step)));
+        // SAFETY: the caller's promise.
+        unsafe {
+            #[rustfmt::skip]
+            gemm::gemm(
+                c.rows, c.cols, a.cols,
+                c.at.cast::<T>(), c_col, c_row, adds,
+                a.at.cast(), a_col, a_row,
+                b.at.cast(), b_col, b_row,
+                T::ONE, T::ONE, false, false, false, gemm::Parallelism::None,
+            );
+        }
+    }
+
+    /// Copies `b` a block at a time, and adds multiples of the block's rows to the rows of `c`.
+    unsafe fn wrapping<T: Number>(self) {
+        const DEPTH: usize = 32;
+        const WIDTH: usize = 128;
+        let Self { c, a, b, adds } = self;
+        let mut block = [[T::ZERO; WIDTH]; DEPTH];
+        for cols in pieces(0..c.cols, WIDTH) {
+            for depth in pieces(0..a.cols, DEPTH) {
+                for (row, k) in block.iter_mut().zip(depth.clone()) {
+                    for (value, j) in row.iter_mut().zip(cols.clone()) {
+                        // SAFETY: the element is in `b`.
+                        *value = unsafe { b.element(k, j).read() };
+                    }
+                }
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for i in 0..c.rows {
+                            // SAFETY: this is part of a row of `c`.
+                            let sums = unsafe { c.element(i, cols.start).slice_mut(cols.len()) };
+                            if depth.start == 0 && !adds {
+                                sums.fill(T::ZERO);
+                            }
+                            for (row, k) in block.iter().zip(depth.clone()) {
+                                // SAFETY: the element is in `a`.
+                                let factor = unsafe { a.element(i, k).read::<T>() };
+                                for (sum, &value) in sums.iter_mut().zip(row) {
+                                    *sum = sum.plus(factor.times(value));
+                                }
+                            }
+                        }
+                    },
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The innermost loops of reductions, for each operation and dtype.
+
+use cantus_runtime::DType;
+use cantus_runtime::op::Reduction;
+
+use crate::number::{Number, larger, smaller, with_number};
+use crate::simd::vectorized;
+use crate::strided::Ptr;
+
+/// Rows of dense elements, with `step` bytes from one to the next.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub at: Ptr,
+    pub step: isize,
+    pub count: usize,
+    pub len: usize,
+}
+
+impl Rows {
+    pub fn one(at: Ptr, len: usize) -> Self {
+        Self { at, step: 0, count: 1, len }
+    }
+}
+
+/// Both are safe on live, non-empty rows of their dtype, with a target that is the caller's alone.
+#[derive(Clone, Copy)]
+pub struct Loops {
+    /// Reduces each row to one element of the target.
+    pub along: unsafe fn(Ptr, Rows),
+    /// Merges all the rows, elementwise, into the one at the target.
+    pub across: unsafe fn(Ptr, Rows),
+}
+
+macro_rules! loops {
+    ($merge:expr) => {
+        Loops {
+            // SAFETY: the closure passes on its caller's promise.
+            along: |target, rows| unsafe { along(target, rows, $merge) },
+            // SAFETY: as above.
+            across: |target, rows| unsafe { across(target, rows, $merge) },
+        }
+    };
+}
+
+/// `dtype` is no half type, and `reduction` gives no positions.
+pub fn find(reduction: Reduction, dtype: DType) -> Loops {
+    macro_rules! extreme {
+        ($merge:ident) => {
+            with_number!(@arms dtype, T, loops!($merge::<T>), Bool U8: u8, U16: u16, U32: u32, U64: u64,
+                I8: i8, I16: i16, I32: i32, I64: i64, F32: f32, F64: f64)
+        };
+    }
+    match reduction {
+        Reduction::Sum => with_number!(dtype, T => loops!(T::plus)),
+        Reduction::Prod => with_number!(dtype, T => loops!(T::times)),
+        Reduction::Max | Reduction::ArgMax => extreme!(larger),
+        Reduction::Min | Reduction::ArgMin => extreme!(smaller),
+    }
+}
+
+#[inline(always)]
+fn merged<T: Copy, const N: usize>(mut a: [T; N], b: &[T; N], merge: impl Fn(T, T) -> T) -> [T; N] {
+    for i in 0..N {
+        a[i] = merge(a[i], b[i]);
+    }
+    a
+}
+
+/// Four chains of eight lanes hide the latency of an addition. Their number is the same on every
+/// processor, since it decides the rounding.
+#[inline(always)]
+fn fold<T: Copy>(row: &[T], merge: impl Fn(T, T) -> T + Copy) -> T {
+    let (groups, tail) = row.as_chunks::<8>();
+    let (mut lanes, rest) = match groups.as_chunks::<4>() {
+        ([first, others @ ..], rest) => {
+            let [mut a, mut b, mut c, mut d] = *first;
+            for next in others {
+                (a, b) = (merged(a, &next[0], merge), merged(b, &next[1], merge));
+                (c, d) = (merged(c, &next[2], merge), merged(d, &next[3], merge));
+            }
+            (merged(merged(a, &b, merge), &merged(c, &d, merge), merge), rest)
+        }
+        ([], [first, rest @ ..]) => (*first, rest),
+        ([], []) => return tail[1..].iter().copied().fold(tail[0], merge),
+    };
+    for next in rest {
+        lanes = merged(lanes, next, merge);
+    }
+    // Otherwise the compiler shapes the loops above after this tree, in narrow vectors.
+    let [a, b, c, d, e, f, g, h] = std::hint::black_box(lanes);
+    let mut total = merge(merge(merge(a, e), merge(c, g)), merge(merge(b, f), merge(d, h)));
+    for &next in tail {
+        total = merge(total, next);
+    }
+    total
+}
+
+#[inline(always)]
+unsafe fn along<T: Copy>(target: Ptr, rows: Rows, merge: impl Fn(T, T) -> T + Copy) {
+    vectorized(
+        #[inline(always)]
+        move || {
+            // SAFETY: the caller's promise.
+            for (i, total) in unsafe { target.slice_mut(rows.count) }.iter_mut().enumerate() {
+                // SAFETY: the caller's promise.
+                *total = fold(unsafe { rows.at.nth(i, rows.step).slice(rows.len) }, merge);
+            }
+        },
+    );
+}
+
+#[inline(always)]
+unsafe fn across<T: Copy>(target: Ptr, rows: Rows, merge: impl Fn(T, T) -> T + Copy) {
+    vectorized(
+        #[inline(always)]
+        move || {
+            // SAFETY: the caller's promise.
+            let totals = unsafe { target.slice_mut::<T>(rows.len) };
+            // SAFETY: the caller's promise.
+            let row = |i| unsafe { rows.at.nth(i, rows.step).slice::<T>(rows.len) };
+            for i in 0..rows.count / 4 {
+                let (a, b, c, d) = (row(4 * i), row(4 * i + 1), row(4 * i + 2), row(4 * i + 3));
+                for j in 0..rows.len {
+                    totals[j] = merge(totals[j], merge(merge(a[j], b[j]), merge(c[j], d[j])));
+                }
+            }
+            for i in rows.count / 4 * 4..rows.count {
+                for (total, &next) in totals.iter_mut().zip(row(i)) {
+                    *total = merge(*total, next);
+                }
+            }
+        },
+    );
+}

@@ -1,0 +1,80 @@
+//! Running sums, products and linear recurrences along an axis.
+//!
+//! Each lane is computed in order by one thread. Single precision accumulates in double, as in
+//! PyTorch. Lanes that are neighbours in the output advance together.
+
+use cantus_runtime::op::Scan;
+use cantus_runtime::{Allocator, Result};
+
+use crate::number::{Number, with_number};
+use crate::parallel;
+use crate::scratch::widened;
+use crate::strided::{Strided, axes_of};
+use crate::walk::{Axis, Walk, pieces};
+
+/// The most lanes that advance together.
+const ABREAST: usize = 128;
+
+pub fn run(
+    scan: Scan,
+    axis: usize,
+    inputs: &[Strided],
+    output: Strided,
+    scratch: &'static Allocator,
+) -> Result<()> {
+    widened(inputs, output, scratch, &|inputs, output| {
+        let tensors = [output, inputs[0], inputs[inputs.len() - 1]];
+        with_number!(output.dtype, T => match scan {
+            Scan::Sum => lanes::<T>(tensors, axis, |h, _, b| h.plus(b)),
+            Scan::Prod => lanes::<T>(tensors, axis, |h, _, b| h.times(b)),
+            Scan::Linear => lanes::<T>(tensors, axis, |h, a, b| a.times(h).plus(b)),
+        });
+        Ok(())
+    })
+}
+
+/// Writes `h[0] = b[0]` and `h[i] = next(h[i - 1], a[i], b[i])`, for tensors `[h, a, b]`.
+fn lanes<T: Number>(
+    tensors: [Strided; 3],
+    axis: usize,
+    next: impl Fn(T::Wide, T::Wide, T::Wide) -> T::Wide + Sync,
+) {
+    let (along, lanes) = split_off(tensors, axis);
+    let [h, a, b] = tensors.map(|tensor| tensor.at);
+    let advance = |state: &mut T::Wide, first: bool, [to, from_a, from_b]: [isize; 3]| {
+        // SAFETY: the offsets are those of one position, in a lane that is this thread's alone.
+        unsafe {
+            let (a, b) = (a.step(from_a).read::<T>().widen(), b.step(from_b).read::<T>().widen());
+            *state = if first { b } else { next(*state, a, b) };
+            h.step(to).write(T::narrow(*state));
+        }
+    };
+    let together = lanes.cols.steps[0] == size_of::<T>() as isize;
+    parallel::split(lanes.len(), 4 * along.len, if together { 32 } else { 1 }, &|range| {
+        let mut states = [T::Wide::ZERO; ABREAST];
+        lanes.runs(range, |run| {
+            for group in pieces(0..run.len, if together { ABREAST } else { 1 }) {
+                let start = lanes.cols.advance(run.offsets, group.start);
+                if group.len() == 1 {
+                    let mut state = T::Wide::ZERO;
+                    (0..along.len)
+                        .for_each(|i| advance(&mut state, i == 0, along.advance(start, i)));
+                    continue;
+                }
+                for i in 0..along.len {
+                    for (j, state) in states[..group.len()].iter_mut().enumerate() {
+                        advance(state, i == 0, lanes.cols.advance(along.advance(start, i), j));
+                    }
+                }
+            }
+        });
+    });
+}
+
+/// One axis of `tensors`, and a walk over the starts of the lanes that run along it.
+pub fn split_off<const N: usize>(tensors: [Strided; N], axis: usize) -> (Axis<N>, Walk<N>) {
+    let along =
+        Axis { len: tensors[0].shape[axis], steps: tensors.map(|tensor| tensor.step(axis)) };
+    let others = axes_of(tensors).enumerate().filter(|&(i, _)| i != axis);
+    (along, Walk::new(others.map(|(_, axis)| axis)))
+}

@@ -1,0 +1,104 @@
+//! Writes or adds elements at given positions along an axis.
+//!
+//! Only elements that agree on all other axes can collide. Threads therefore divide one of those axes,
+//! and each writes in row-major order, which is the order of the index.
+
+use cantus_runtime::op::Write;
+use cantus_runtime::{Allocator, DType, Result};
+use smallvec::SmallVec;
+
+use crate::gather::{check_indices, indexed_axes};
+use crate::number::{Number, with_number};
+use crate::scratch::widened;
+use crate::strided::{Ptr, Strided, with_bits};
+use crate::walk::{Axis, Run, Walk};
+use crate::{copy, parallel, place};
+
+/// Threads own at least this many neighbouring elements, so that they seldom share a cache line.
+const OWNED: usize = 64;
+
+pub fn run(
+    write: Write,
+    axis: usize,
+    inputs: &[Strided],
+    output: Strided,
+    scratch: &'static Allocator,
+) -> Result<()> {
+    check_indices(inputs[1], axis, output.shape[axis])?;
+    let kernel = |inputs: &[Strided], output: Strided| {
+        copy::run(inputs[0], output);
+        scatter(write, axis, inputs[1], inputs[2], output);
+        Ok(())
+    };
+    match write {
+        Write::Set => kernel(inputs, output),
+        Write::Add => widened(inputs, output, scratch, &kernel),
+    }
+}
+
+fn scatter(write: Write, axis: usize, index: Strided, source: Strided, output: Strided) {
+    if index.len() == 0 {
+        return;
+    }
+    let axes: SmallVec<[Axis<3>; 4]> = indexed_axes([index, source, output], axis).collect();
+    let align = |i: usize| OWNED.div_ceil(output.strides[i].unsigned_abs().max(1));
+    let divided =
+        (0..axes.len()).filter(|&i| i != axis).rev().max_by_key(|&i| axes[i].len / align(i));
+    let whole = divided.map_or(Axis::UNIT, |i| axes[i]);
+    // Narrow shares would only shorten the runs.
+    let align = divided.map_or(1, align).max(whole.len / (2 * parallel::threads()));
+    let (jump, write_run, write_each) =
+        (output.step(axis), place::writer(write, output.dtype), each_writer(write, output.dtype));
+    parallel::split(whole.len, 2 * (index.len() / whole.len), align, &|range| {
+        let mut axes = axes.clone();
+        if let Some(i) = divided {
+            axes[i].len = range.len();
+        }
+        let walk = Walk::new(axes);
+        let [index_step, from_step, to_step] = walk.cols.steps;
+        walk.runs(0..walk.len(), |Run { offsets, len, .. }| {
+            let [i, from, to] = whole.advance(offsets, range.start);
+            let (index, from, to) = (index.at.step(i), source.at.step(from), output.at.step(to));
+            // SAFETY: the indices were checked, and chunks write disjoint parts of the output.
+            unsafe {
+                if index_step == 0 && to_step != 0 {
+                    let to = to.nth(index.read::<i64>() as usize, jump);
+                    write_run(to, from, Axis::UNIT, Axis { len, steps: [to_step, from_step] });
+                } else {
+                    write_each([index, from, to], walk.cols.with_len(len), jump);
+                }
+            }
+        });
+    });
+}
+
+/// Writes a run in which each element has its own index. It takes the index, the source and the
+/// output, their steps, and the output's step for each unit of an index.
+type EachFn = unsafe fn([Ptr; 3], Axis<3>, isize);
+
+fn each_writer(write: Write, dtype: DType) -> EachFn {
+    macro_rules! writing {
+        ($merge:expr) => {
+            // SAFETY: the closure is an `EachFn`, and passes on its caller's promise.
+            |at, run, jump| unsafe { write_each(at, run, jump, $merge) }
+        };
+    }
+    match (write, dtype) {
+        (Write::Set, _) => with_bits!(dtype.size(), T => writing!(|_, new: T| new)),
+        (Write::Add, DType::Bool) => writing!(|old: u8, new| old | new),
+        (Write::Add, _) => with_number!(dtype, T => writing!(T::plus)),
+    }
+}
+
+/// # Safety
+/// The run is live, its indices are in range, and what they reach is the caller's alone.
+unsafe fn write_each<T: Copy>(at: [Ptr; 3], run: Axis<3>, jump: isize, merge: impl Fn(T, T) -> T) {
+    for j in 0..run.len {
+        let [index, from, to] = [0, 1, 2].map(|i| at[i].nth(j, run.steps[i]));
+        // SAFETY: the caller's promise.
+        unsafe {
+            let to = to.nth(index.read::<i64>() as usize, jump);
+            to.write(merge(to.read(), from.read()));
+        }
+    }
+}
