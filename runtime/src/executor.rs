@@ -22,7 +22,7 @@ struct InFlight {
     fence: Fence,
     jobs: usize,
     /// Memory that the device may still be reading.
-    _sources: Arrays,
+    sources: Arrays,
     /// A result that the host may see only after the fence.
     withheld: Option<(BufferPromise, Buffer)>,
 }
@@ -61,7 +61,11 @@ impl Worker<Job> for Executor {
             }
             Task::Upload(output) => {
                 let result = self.cross(&inputs[0], &output, true);
-                output.promise.fill(result.map_err(|error| self.blame(error, call, &inputs)));
+                let result = result.map_err(|error| self.blame(error, call, &inputs));
+                if self.device.is_host() {
+                    inputs.clear();
+                }
+                output.promise.fill(result);
             }
             Task::Download(output) => match self.cross(&inputs[0], &output, false) {
                 Ok(buffer) => withheld = Some((output.promise, buffer)),
@@ -165,7 +169,7 @@ impl Executor {
     fn fence(&mut self, sources: Arrays, withheld: Option<(BufferPromise, Buffer)>) {
         let jobs = std::mem::take(&mut self.unfenced);
         if let Some(fence) = self.backend.fence() {
-            self.in_flight.push_back(InFlight { fence, jobs, _sources: sources, withheld });
+            self.in_flight.push_back(InFlight { fence, jobs, sources, withheld });
             return;
         }
         drop(sources);
@@ -177,8 +181,9 @@ impl Executor {
     fn retire(&mut self, reached: impl Fn(&Fence) -> Poll<Result<()>>) {
         while let Some(Poll::Ready(outcome)) =
             self.in_flight.front().map(|next| reached(&next.fence))
-            && let Some(InFlight { jobs, withheld, .. }) = self.in_flight.pop_front()
+            && let Some(InFlight { jobs, sources, withheld, .. }) = self.in_flight.pop_front()
         {
+            drop(sources);
             self.lost = self.lost.take().or(outcome.err());
             self.finish(jobs, withheld);
         }
@@ -188,6 +193,17 @@ impl Executor {
         self.finished += jobs;
         if let Some((promise, buffer)) = withheld {
             promise.fill(self.lost.clone().map_or(Ok(buffer), Err));
+        }
+    }
+}
+
+/// A stopped device fails its reads at once, but may still be copying to or from host memory.
+impl Drop for Executor {
+    fn drop(&mut self) {
+        let withheld = self.in_flight.iter_mut().filter_map(|work| work.withheld.take());
+        let _targets: Vec<Buffer> = withheld.map(|(_abandoned, buffer)| buffer).collect();
+        for work in &self.in_flight {
+            work.fence.0.wait();
         }
     }
 }

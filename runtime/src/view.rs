@@ -98,7 +98,9 @@ impl View {
             Self::Diagonal => {
                 let square = rank >= 2 && shape[rank - 1] == shape[rank - 2];
                 ensure!(square, Shape, "the last two axes of {shape:?} are not square");
-                to.strides[rank - 2] += from.strides[rank - 1];
+                if shape[rank - 1] > 1 {
+                    to.strides[rank - 2] += from.strides[rank - 1];
+                }
                 to.shape.pop();
                 to.strides.pop();
             }

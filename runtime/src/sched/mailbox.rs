@@ -156,9 +156,11 @@ impl<J> Mailbox<J> {
         let mut state = self.state.lock();
         state.load.ops -= finished.ops;
         state.load.bytes -= finished.bytes;
-        // Waiting for half of the queue to drain spares a wake-up for each op.
-        let worth_waking = finished.bytes > 0 || state.load.ops <= self.limit.ops / 2;
-        if !state.awaiting_room.is_empty() && (worth_waking || idle) && finished.ops > 0 {
+        // Waiting for half of the queue to drain spares a wake-up for each op. An idle actor may
+        // never get that far, so it hands out whatever room there is.
+        let half_drained = finished.ops > 0 && state.load.ops <= self.limit.ops / 2;
+        let worth_waking = idle || half_drained || finished.bytes > 0;
+        if !state.awaiting_room.is_empty() && worth_waking && state.load.ops < self.limit.ops {
             let wakers = std::mem::take(&mut state.awaiting_room);
             drop(state);
             wakers.into_iter().for_each(Waker::wake);
@@ -169,9 +171,9 @@ impl<J> Mailbox<J> {
             self.arrived.wait(&mut state);
         }
         state.sleeping = false;
-        state.nudged = false;
         self.has_mail.store(false, Ordering::Relaxed);
-        if self.is_urgent() {
+        // A nudge may have come after the actor polled its worker, so it stays urgent for one more job.
+        if !std::mem::take(&mut state.nudged) && self.is_urgent() {
             self.urgent.store(false, Ordering::Relaxed);
         }
         if into.jobs.is_empty() {

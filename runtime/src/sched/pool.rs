@@ -16,7 +16,8 @@ pub trait Memory: Send + Sync {
     /// A new block, or `None` if there is no memory.
     fn allocate(&self, bytes: usize) -> Option<usize>;
 
-    /// Takes back a block that `allocate` returned for the same `bytes`.
+    /// Takes back a block that `allocate` returned for the same `bytes`. Any thread may call it, and
+    /// launched work may still use the block: it must stay valid until that work has finished.
     fn release(&self, address: usize, bytes: usize);
 
     /// The most that can ever be allocated.
@@ -91,6 +92,8 @@ impl Pool {
         }
         state.cache[class].push(address);
         state.stats.in_use -= bytes;
+        // After the limit was lowered, a cached block would let later allocations past it.
+        self.make_room(&mut state, 0);
     }
 
     /// Counts memory that was allocated elsewhere. Returns false if it does not fit.

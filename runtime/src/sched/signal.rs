@@ -32,7 +32,7 @@ pub fn block_on<T>(mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
     }
 }
 
-/// Adds `waker` unless it is there already, so that polling again does not grow the list.
+/// Adds `waker` unless it was the last one added, so that polling again does not grow the list.
 pub fn enlist(wakers: &mut Vec<Waker>, waker: &Waker) {
     if !wakers.last().is_some_and(|known| known.will_wake(waker)) {
         wakers.push(waker.clone());
