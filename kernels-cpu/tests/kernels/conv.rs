@@ -1,0 +1,79 @@
+//! The three forms of convolution.
+
+use std::sync::Arc;
+
+use cantus_runtime::op::{Conv, ConvForm, Window};
+use cantus_runtime::{DType, Op, Scalar};
+
+use crate::pool::{meetings, random_window};
+use crate::sample::*;
+
+fn check(rng: &mut Rng, window: Window, sizes: [usize; 4], dtype: DType) {
+    let [images, groups, ins, outs] = sizes;
+    let planes = [window.input, window.kernel, window.output];
+    let leading = [[images, groups * ins], [groups * outs, ins], [images, groups * outs]];
+    let [x, w, y] = [0, 1, 2].map(|i| Sample::small(rng, &[leading[i], planes[i]].concat(), dtype));
+    let [xs, ws, ys] =
+        [&x, &w, &y].map(|sample| Vec::from_iter(sample.values.iter().map(|v| v.to::<f64>())));
+    let [mut new_x, mut new_w, mut new_y] = [&xs, &ws, &ys].map(|values| vec![0.0; values.len()]);
+    let ([area, taps, positions], meetings) = (planes.map(|[h, w]| h * w), meetings(&window));
+    for_each_index(&sizes, |index| {
+        let &[image, group, i, o] = index else { unreachable!() };
+        for &[out, tap, at] in &meetings {
+            let at_x = ((image * groups + group) * ins + i) * area + at;
+            let at_w = ((group * outs + o) * ins + i) * taps + tap;
+            let at_y = ((image * groups + group) * outs + o) * positions + out;
+            new_y[at_y] += xs[at_x] * ws[at_w];
+            new_x[at_x] += ys[at_y] * ws[at_w];
+            new_w[at_w] += xs[at_x] * ys[at_y];
+        }
+    });
+    let forms = [
+        (ConvForm::Output, &x, &w, new_y),
+        (ConvForm::Input, &y, &w, new_x),
+        (ConvForm::Weight, &x, &y, new_w),
+    ];
+    for (form, a, b, expected) in forms {
+        let found =
+            submit(Op::Conv(Arc::new(Conv { form, window, groups })), &[&a.array, &b.array]);
+        let expected: Vec<_> = expected.into_iter().map(Scalar::Float).collect();
+        assert_equal(&found, &expected, (form, sizes, window));
+    }
+}
+
+#[test]
+fn convolves_with_any_window_and_groups() {
+    let rng = &mut Rng(16);
+    for dtype in dtypes(DType::is_float) {
+        for _ in 0..120 {
+            let (window, sizes) = (random_window(rng), [0; 4].map(|_| rng.pick(&[1, 1, 2, 3, 5])));
+            check(rng, window, sizes, dtype);
+        }
+        for sizes in [[0, 1, 2, 2], [2, 1, 0, 2], [2, 1, 2, 0]] {
+            let window = random_window(rng);
+            check(rng, window, sizes, dtype);
+        }
+    }
+}
+
+#[test]
+fn convolves_in_blocks_and_parts() {
+    let rng = &mut Rng(17);
+    let same = Window {
+        input: [37, 41],
+        output: [37, 41],
+        kernel: [3, 3],
+        stride: [1, 1],
+        padding: [1, 1],
+        dilation: [1, 1],
+    };
+    let strided = Window { output: [19, 21], stride: [2, 2], ..same };
+    let pointwise = Window { kernel: [1, 1], padding: [0, 0], ..same };
+    let line =
+        Window { input: [1, 9000], output: [1, 8996], kernel: [1, 5], padding: [0, 0], ..same };
+    for window in [same, strided, pointwise, line] {
+        for sizes in [[1, 1, 60, 3], [13, 1, 2, 4], [2, 2, 7, 5], [3, 9, 1, 2]] {
+            check(rng, window, sizes, DType::F32);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! What must not change a value: timing, other devices, and the instruction set.
+
+use std::sync::Arc;
+
+use cantus_runtime::op::{Conv, ConvForm, Distribution, Fill, Reduction, ScalarOp, Window, Write};
+use cantus_runtime::{Array, DType, Device, ErrorKind, Op, View};
+
+use crate::accuracy;
+use crate::sample::*;
+use crate::scalar_ops::{apply, check_every_op};
+
+/// Queues large ops whose rounding depends on the order of their sums.
+fn workload(device: Device) -> Vec<Array> {
+    let draw = |distribution, shape: &[usize], dtype| {
+        let fill = Fill::Random { distribution, key: 1, stream: shape[0] as u64 };
+        Array::submit(Op::Fill(fill, shape.into(), dtype), Default::default(), device).unwrap()
+    };
+    let normal = |shape: &[usize]| draw(Distribution::Normal, shape, DType::F32);
+    let (x, images) = (normal(&[500, 500]), normal(&[14, 8, 20, 20]));
+    let turned = x.clone().view(&View::Permute(vec![1, 0].into())).unwrap();
+    let index = draw(Distribution::Integer { low: 0, count: 9 }, &[500, 500], DType::I64);
+    let window = Window {
+        input: [20, 20],
+        output: [20, 20],
+        kernel: [3, 3],
+        stride: [1, 1],
+        padding: [1, 1],
+        dilation: [1, 1],
+    };
+    let conv = Conv { form: ConvForm::Weight, window, groups: 1 };
+    let mut results = vec![
+        apply(ScalarOp::Tanh, &[&turned]),
+        submit(Op::Matmul, &[&x, &turned]),
+        submit(Op::Conv(Arc::new(conv)), &[&images, &images]),
+        submit(Op::Scatter(Write::Add, 0), &[&x, &index, &x]),
+    ];
+    results.extend((1..4).map(|axes| submit(Op::Reduce(Reduction::Sum, axes), &[&x])));
+    results
+}
+
+fn bytes(arrays: &[Array]) -> Vec<Vec<u8>> {
+    arrays.iter().map(|array| try_read(array).unwrap().as_bytes().to_vec()).collect()
+}
+
+#[test]
+fn devices_that_compute_at_once_give_the_same_bits() {
+    let (expected, devices) = (bytes(&workload(device())), [0; 4].map(|_| new_device()));
+    for count in [1, 1, 2, 2, 4, 4] {
+        let queued: Vec<_> = devices[..count].iter().copied().map(workload).collect();
+        assert!(queued.iter().all(|results| bytes(results) == expected), "{count} devices");
+    }
+}
+
+/// The switch is global, which is harmless to other tests for the very reason that this one checks.
+#[test]
+fn the_portable_loops_give_the_same_bits() {
+    let arguments = accuracy::arguments();
+    let x = Array::from_vec(arguments.clone(), &[arguments.len()], device()).unwrap();
+    let functions = || accuracy::BOUNDS.map(|(op, ..)| apply(op, &[&x]));
+    let (sums, expected) = (bytes(&workload(device())), functions().each_ref().map(values));
+    cantus_cpu::force_portable(true);
+    assert!(bytes(&workload(device())) == sums);
+    for (found, expected) in functions().iter().zip(&expected) {
+        assert_identical(found, expected, "portable");
+    }
+    check_every_op(24);
+    cantus_cpu::force_portable(false);
+}
+
+#[test]
+fn the_number_of_threads_is_fixed_once_they_run() {
+    bytes(&workload(device()));
+    for count in [0, THREADS + 1, usize::MAX] {
+        assert_eq!(cantus_cpu::set_threads(count).unwrap_err().kind(), ErrorKind::Argument);
+    }
+    cantus_cpu::set_threads(THREADS).unwrap();
+    assert_eq!(cantus_cpu::threads(), THREADS);
+}
