@@ -1,30 +1,37 @@
-//! Convolution of groups with one input channel, as shifted multiples of whole rows.
+//! Convolution of groups with one input channel, as multiples of one unfolded tap at a time.
+
+use std::ops::Range;
 
 use cantus_runtime::Element;
 use cantus_runtime::op::ConvForm;
 
 use super::Problem;
-use super::taps::{Tap, add_scaled};
+use super::taps::Tap;
 use crate::number::Number;
 use crate::parallel;
 use crate::simd::vectorized;
 use crate::strided::Ptr;
+use crate::walk::pieces;
+
+/// The most positions that are unfolded at once.
+const LINE: usize = 1024;
 
 impl<T: Number + Element> Problem<'_, T> {
     pub(super) fn depthwise(&self, form: ConvForm) {
         let slab_cost = (self.outs * self.positions).saturating_mul(self.taps);
         let (count, cost) = match form {
-            ConvForm::Weight => (self.groups, slab_cost.saturating_mul(self.images)),
+            ConvForm::Weight => (self.groups * self.outs, slab_cost.saturating_mul(self.images)),
             _ => (self.images * self.groups, slab_cost),
         };
         parallel::split(count, cost, 1, &|range| {
+            let line = &mut [T::ZERO; LINE];
             for item in range {
                 // SAFETY: items write disjoint parts of the result, and only read the other two.
                 unsafe {
                     match form {
-                        ConvForm::Output => self.slab_output(item),
-                        ConvForm::Input => self.slab_input(item),
-                        ConvForm::Weight => self.group_weight(item),
+                        ConvForm::Output => self.slab_output(item, line),
+                        ConvForm::Input => self.slab_input(item, line),
+                        ConvForm::Weight => self.channel_weight(item, line),
                     }
                 }
             }
@@ -35,102 +42,121 @@ impl<T: Number + Element> Problem<'_, T> {
         self.w.skip((slab % self.groups * self.outs + out) * self.taps * size_of::<T>())
     }
 
+    /// Calls `visit` on each block of positions, with each tap and its weight for one output plane.
+    ///
     /// # Safety
-    /// The slab exists, and its part of the result is the caller's alone. The same holds below.
-    unsafe fn slab_output(&self, slab: usize) {
-        let (all, step) = (0..self.positions, self.window.stride[1]);
-        for out in 0..self.outs {
-            // SAFETY: the caller's promise.
-            let (x, w, y) = unsafe {
-                let y = self.y_plane(slab, out).slice_mut::<T>(self.positions);
-                (self.x_plane(slab, 0).slice(self.area), self.kernel(slab, out).slice(self.taps), y)
-            };
-            y.fill(T::ZERO);
-            for (number, &weight) in w.iter().enumerate() {
-                let tap = Tap::new(self.window, number);
-                vectorized(
-                    #[inline(always)]
-                    || {
-                        tap.stretches(
-                            &all,
-                            #[inline(always)]
-                            |stretch, first| {
-                                add_scaled(&mut y[stretch], 1, &x[first..], step, Some(weight))
-                            },
-                        );
-                    },
-                );
-            }
-        }
-    }
-
-    unsafe fn slab_input(&self, slab: usize) {
-        let (all, step) = (0..self.positions, self.window.stride[1]);
+    /// The plane exists, and the weights are an input.
+    #[inline(always)]
+    unsafe fn each_tap(
+        &self,
+        slab: usize,
+        out: usize,
+        mut visit: impl FnMut(Range<usize>, Tap, T),
+    ) {
         // SAFETY: the caller's promise.
-        let x = unsafe { self.x_plane(slab, 0).slice_mut::<T>(self.area) };
-        x.fill(T::ZERO);
+        let weights = unsafe { self.kernel(slab, out).slice(self.taps) };
+        vectorized(
+            #[inline(always)]
+            || {
+                for block in pieces(0..self.positions, LINE) {
+                    for (number, &weight) in weights.iter().enumerate() {
+                        visit(block.clone(), Tap::new(self.window, number), weight);
+                    }
+                }
+            },
+        );
+    }
+
+    /// # Safety
+    /// The item exists, and its part of the result is the caller's alone. The same holds below.
+    unsafe fn slab_output(&self, slab: usize, line: &mut [T]) {
         for out in 0..self.outs {
             // SAFETY: the caller's promise.
-            let (w, y) = unsafe {
-                (
-                    self.kernel(slab, out).slice(self.taps),
-                    self.y_plane(slab, out).slice(self.positions),
-                )
-            };
-            for (number, &weight) in w.iter().enumerate() {
-                let tap = Tap::new(self.window, number);
-                vectorized(
+            unsafe {
+                let x = self.x_plane(slab, 0).slice(self.area);
+                let y = self.y_plane(slab, out).slice_mut::<T>(self.positions);
+                y.fill(T::ZERO);
+                self.each_tap(
+                    slab,
+                    out,
                     #[inline(always)]
-                    || {
-                        tap.stretches(
-                            &all,
-                            #[inline(always)]
-                            |stretch, first| {
-                                add_scaled(&mut x[first..], step, &y[stretch], 1, Some(weight))
-                            },
-                        );
+                    |block, tap, weight| {
+                        tap.unfold(x, &block, &mut line[..block.len()]);
+                        for (sum, &value) in y[block].iter_mut().zip(&*line) {
+                            *sum = sum.plus(weight.times(value));
+                        }
                     },
                 );
             }
         }
     }
 
-    unsafe fn group_weight(&self, group: usize) {
-        let (all, step) = (0..self.positions, self.window.stride[1]);
-        for out in 0..self.outs {
-            // SAFETY: the caller's promise.
-            let w = unsafe { self.kernel(group, out).slice_mut::<T>(self.taps) };
-            for (number, weight) in w.iter_mut().enumerate() {
-                let (tap, mut total) = (Tap::new(self.window, number), T::Wide::ZERO);
-                for slab in (0..self.images).map(|image| image * self.groups + group) {
-                    // SAFETY: the caller's promise.
-                    let (x, y) = unsafe {
-                        (
-                            self.x_plane(slab, 0).slice(self.area),
-                            self.y_plane(slab, out).slice(self.positions),
-                        )
-                    };
-                    tap.stretches(&all, |stretch, first| {
-                        total = total.plus(dot::<T>(&y[stretch], &x[first..], step));
-                    });
-                }
-                *weight = T::narrow(total);
+    unsafe fn slab_input(&self, slab: usize, line: &mut [T]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let x = self.x_plane(slab, 0).slice_mut::<T>(self.area);
+            x.fill(T::ZERO);
+            for out in 0..self.outs {
+                let y = self.y_plane(slab, out).slice::<T>(self.positions);
+                self.each_tap(
+                    slab,
+                    out,
+                    #[inline(always)]
+                    |block, tap, weight| {
+                        for (product, &value) in line.iter_mut().zip(&y[block.clone()]) {
+                            *product = weight.times(value);
+                        }
+                        tap.fold(x, &block, &mut line[..block.len()]);
+                    },
+                );
             }
+        }
+    }
+
+    unsafe fn channel_weight(&self, channel: usize, line: &mut [T]) {
+        let (group, out) = (channel / self.outs, channel % self.outs);
+        // Sixteen taps at a time share one pass over the batch.
+        for numbers in pieces(0..self.taps, 16) {
+            let mut totals = [T::Wide::ZERO; 16];
+            for slab in (0..self.images).map(|image| image * self.groups + group) {
+                // SAFETY: the caller's promise.
+                let (x, y) = unsafe {
+                    (
+                        self.x_plane(slab, 0).slice(self.area),
+                        self.y_plane(slab, out).slice(self.positions),
+                    )
+                };
+                for block in pieces(0..self.positions, LINE) {
+                    for (total, number) in totals.iter_mut().zip(numbers.clone()) {
+                        let line = &mut line[..block.len()];
+                        Tap::new(self.window, number).unfold(x, &block, line);
+                        *total = total.plus(dot(line, &y[block.clone()]).widen());
+                    }
+                }
+            }
+            // SAFETY: the caller's promise.
+            let weights = unsafe { self.kernel(group, out).slice_mut::<T>(self.taps) };
+            weights[numbers]
+                .iter_mut()
+                .zip(totals)
+                .for_each(|(weight, total)| *weight = T::narrow(total));
         }
     }
 }
 
-/// The sum of the products of `dense` with every `step`th element of `spaced`.
-#[inline(always)]
-fn dot<T: Number>(dense: &[T], spaced: &[T], step: usize) -> T::Wide {
-    let mut lanes = [T::Wide::ZERO; 4];
-    let mut done = 0;
-    if step == 1 {
-        for (a, b) in dense.as_chunks::<4>().0.iter().zip(spaced.as_chunks::<4>().0) {
-            lanes = std::array::from_fn(|i| lanes[i].plus(a[i].times(b[i]).widen()));
-            done += 4;
-        }
-    }
-    let total = lanes[0].plus(lanes[2]).plus(lanes[1].plus(lanes[3]));
-    (done..dense.len()).fold(total, |total, i| total.plus(dense[i].times(spaced[i * step]).widen()))
+fn dot<T: Number>(a: &[T], b: &[T]) -> T {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
+    let lanes = vectorized(
+        #[inline(always)]
+        || {
+            let mut lanes = [T::ZERO; 16];
+            for (a, b) in a.iter().zip(b) {
+                for i in 0..16 {
+                    lanes[i] = lanes[i].plus(a[i].times(b[i]));
+                }
+            }
+            lanes
+        },
+    );
+    a_rest.iter().zip(b_rest).map(|(&a, &b)| a.times(b)).chain(lanes).fold(T::ZERO, T::plus)
 }

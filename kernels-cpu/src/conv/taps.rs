@@ -51,7 +51,7 @@ impl<'a> Tap<'a> {
     /// Calls `visit` on each stretch of a row of `positions` where the tap is inside, counted from the
     /// first position, and on the input element that the stretch starts at.
     #[inline(always)]
-    pub fn stretches(&self, positions: &Range<usize>, mut visit: impl FnMut(Range<usize>, usize)) {
+    fn stretches(&self, positions: &Range<usize>, mut visit: impl FnMut(Range<usize>, usize)) {
         let Window { input, output, stride, .. } = *self.window;
         for row in self.rows_of(positions) {
             let start = (row * output[1] + self.cols.start).max(positions.start);
@@ -116,35 +116,26 @@ impl<'a> Tap<'a> {
     pub fn fold<T: Number>(&self, plane: &mut [T], positions: &Range<usize>, line: &mut [T]) {
         if let Some((stretch, first)) = self.shifted(positions) {
             self.clear_edges(positions, line);
-            return add_scaled(&mut plane[first..], 1, &line[stretch], 1, None);
+            return add(&mut plane[first..], 1, &line[stretch]);
         }
         self.stretches(
             positions,
             #[inline(always)]
-            |stretch, first| {
-                add_scaled(&mut plane[first..], self.window.stride[1], &line[stretch], 1, None)
-            },
+            |stretch, first| add(&mut plane[first..], self.window.stride[1], &line[stretch]),
         );
     }
 }
 
-/// Adds every `from_step`th of `from`, times any `factor`, to every `to_step`th of `to`, until either
-/// ends.
+/// Adds `values` to every `step`th element of `sums`.
 #[inline(always)]
-pub fn add_scaled<T: Number>(
-    to: &mut [T],
-    to_step: usize,
-    from: &[T],
-    from_step: usize,
-    factor: Option<T>,
-) {
-    let add =
-        |(to, &from): (&mut T, &T)| *to = to.plus(factor.map_or(from, |factor| factor.times(from)));
-    if (to_step, from_step) == (1, 1) {
-        for pair in to.iter_mut().zip(from) {
-            add(pair);
+fn add<T: Number>(sums: &mut [T], step: usize, values: &[T]) {
+    if step == 1 {
+        for (sum, &value) in sums.iter_mut().zip(values) {
+            *sum = sum.plus(value);
         }
-    } else {
-        to.iter_mut().step_by(to_step).zip(from.iter().step_by(from_step)).for_each(add);
+        return;
+    }
+    for (i, &value) in values.iter().enumerate() {
+        sums[i * step] = sums[i * step].plus(value);
     }
 }

@@ -24,8 +24,8 @@ use plan::{Home, Plan};
 pub use table::find;
 pub use tile::Tile;
 
-/// The bytes of a register.
-const TILE_BYTES: usize = 2048;
+/// An op on more bytes than this streams from main memory.
+const STREAMING_BYTES: usize = 16 << 20;
 
 /// The most bytes of an output that needs no plan.
 const TINY_BYTES: usize = 4096;
@@ -84,20 +84,31 @@ pub fn run(program: &Program, inputs: &[Strided], outputs: &[Strided]) -> Result
     }
     let mut plan = Plan::default();
     plan.build(program, inputs, outputs)?;
-    let tile = TILE_BYTES / plan.widest;
+    let register_bytes = register_bytes(&plan, len);
+    let (tile, registers_end) = (register_bytes / plan.widest, plan.registers * register_bytes);
     let mut feeds = SmallVec::<[Feed; 4]>::new();
     for home in &plan.homes[..inputs.len()] {
         if let Home::Input(i) = *home {
-            feeds.push(Feed::new(i, inputs[i], tile, plan.registers * TILE_BYTES, &feeds));
+            feeds.push(Feed::new(i, inputs[i], tile, registers_end, &feeds));
         }
     }
-    let bytes = feeds.last().map_or(plan.registers * TILE_BYTES, |feed| feed.buffer.end);
+    let bytes = feeds.last().map_or(registers_end, |feed| feed.buffer.end);
     let align = if feeds.iter().any(Feed::is_transposed) { PANEL } else { tile };
     let engine = Engine { plan: &plan, feeds: &feeds, outputs, tile };
     parallel::try_split(len, plan.cost.max(1), align, &|range| {
         // SAFETY: the workspace holds the registers and the feeds' buffers, and chunks are disjoint.
         with_workspace(bytes, |workspace| unsafe { engine.run(range, workspace) })
     })
+}
+
+/// Long tiles spread the cost of interpreting. Short ones keep many values in the L1 cache, and let
+/// loads from main memory overlap with the arithmetic of other steps.
+fn register_bytes(plan: &Plan, len: usize) -> usize {
+    match plan.instructions.len() {
+        0 | 1 => 4096,
+        _ if len * plan.widest > STREAMING_BYTES => 1024,
+        _ => 2048,
+    }
 }
 
 struct Engine<'a> {
@@ -119,9 +130,11 @@ impl Engine<'_> {
         for (value, home) in plan.homes.iter().enumerate() {
             match home {
                 Home::Uniform(word) => at[value] = word.source(),
-                Home::Register(register) => at[value] = workspace.skip(register * TILE_BYTES),
+                Home::Register(register) => {
+                    at[value] = workspace.skip(register * tile * plan.widest)
+                }
                 Home::Repeated { word, size, register } => {
-                    at[value] = workspace.skip(register * TILE_BYTES);
+                    at[value] = workspace.skip(register * tile * plan.widest);
                     // SAFETY: a register holds a tile of the widest dtype.
                     unsafe { copy::repeat(at[value], word.source(), tile.min(range.len()), *size) };
                 }

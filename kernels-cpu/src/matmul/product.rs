@@ -9,6 +9,10 @@ use crate::simd::vectorized;
 use crate::strided::Ptr;
 use crate::walk::pieces;
 
+/// The most rows that are computed by dot products, and the most outputs for which `gemm` takes them.
+const FEW_ROWS: usize = 16;
+const DOT_BLOCK: usize = 256;
+
 /// A matrix of any dtype. Its steps count bytes.
 #[derive(Clone, Copy)]
 pub struct Matrix {
@@ -73,6 +77,20 @@ impl Product {
     }
 
     unsafe fn inexact<T: Number>(self) {
+        let Self { c, a, b, .. } = self;
+        // A few rows do not repay transposing `b`. Small blocks make `gemm` take dot products instead.
+        let dots = (2..=FEW_ROWS).contains(&c.rows)
+            && a.cols >= 8 * c.rows
+            && [a.col_step, b.row_step] == [size_of::<T>() as isize; 2];
+        for cols in pieces(0..c.cols, if dots { DOT_BLOCK / c.rows } else { c.cols }) {
+            // SAFETY: these are parts of the caller's matrices.
+            unsafe {
+                Self { c: c.with_cols(cols.clone()), b: b.with_cols(cols), ..self }.gemm::<T>()
+            }
+        }
+    }
+
+    unsafe fn gemm<T: Number>(self) {
         let Self { c, a, b, adds } = self;
         // `gemm` picks its loops by strides of one, so an axis of length one must not hide them.
         let stride = |len, step| if len == 1 { 1 } else { step / size_of::<T>() as isize };

@@ -1,11 +1,17 @@
 //! The innermost loops of reductions, for each operation and dtype.
 
+use std::ops::Range;
+
 use cantus_runtime::DType;
 use cantus_runtime::op::Reduction;
 
 use crate::number::{Number, larger, smaller, with_number};
 use crate::simd::vectorized;
 use crate::strided::Ptr;
+use crate::walk::pieces;
+
+/// The most terms that a lane adds one after another before it starts afresh.
+const CHAIN: usize = 16;
 
 /// Rows of dense elements, with `step` bytes from one to the next.
 #[derive(Clone, Copy)]
@@ -66,22 +72,39 @@ fn merged<T: Copy, const N: usize>(mut a: [T; N], b: &[T; N], merge: impl Fn(T, 
     a
 }
 
-/// Four chains of eight lanes hide the latency of an addition. Their number is the same on every
-/// processor, since it decides the rounding.
+/// Merges non-empty `range` of each quarter of `groups`.
+#[inline(always)]
+fn fold_quarters<T: Copy>(
+    groups: &[[T; 8]],
+    range: Range<usize>,
+    merge: impl Fn(T, T) -> T + Copy,
+) -> [T; 8] {
+    let part = |i: usize| &groups[i * (groups.len() / 4) + range.start..][..range.len()];
+    let (a, b, c, d) = (part(0), part(1), part(2), part(3));
+    let (mut left, mut right) = (merged(a[0], &b[0], merge), merged(c[0], &d[0], merge));
+    for i in 1..range.len() {
+        left = merged(left, &merged(a[i], &b[i], merge), merge);
+        right = merged(right, &merged(c[i], &d[i], merge), merge);
+    }
+    merged(left, &right, merge)
+}
+
+/// Reads the row's four quarters side by side, which memory serves faster than one stream. There are
+/// eight lanes on every processor, since their number decides the rounding.
 #[inline(always)]
 fn fold<T: Copy>(row: &[T], merge: impl Fn(T, T) -> T + Copy) -> T {
     let (groups, tail) = row.as_chunks::<8>();
-    let (mut lanes, rest) = match groups.as_chunks::<4>() {
-        ([first, others @ ..], rest) => {
-            let [mut a, mut b, mut c, mut d] = *first;
-            for next in others {
-                (a, b) = (merged(a, &next[0], merge), merged(b, &next[1], merge));
-                (c, d) = (merged(c, &next[2], merge), merged(d, &next[3], merge));
+    let quarter = groups.len() / 4;
+    let (mut lanes, rest) = match groups {
+        [] => return tail[1..].iter().copied().fold(tail[0], merge),
+        [first, rest @ ..] if quarter == 0 => (*first, rest),
+        _ => {
+            let mut lanes = fold_quarters(groups, 0..quarter.min(CHAIN), merge);
+            for range in pieces(quarter.min(CHAIN)..quarter, CHAIN) {
+                lanes = merged(lanes, &fold_quarters(groups, range, merge), merge);
             }
-            (merged(merged(a, &b, merge), &merged(c, &d, merge), merge), rest)
+            (lanes, &groups[4 * quarter..])
         }
-        ([], [first, rest @ ..]) => (*first, rest),
-        ([], []) => return tail[1..].iter().copied().fold(tail[0], merge),
     };
     for next in rest {
         lanes = merged(lanes, next, merge);

@@ -22,8 +22,11 @@ use crate::walk::{Axis, Walk};
 use crate::{copy, parallel};
 use loops::{Loops, Rows};
 
-/// The most elements of a leaf that runs along the reduced axes, and the most outputs of a block.
-const SPAN: usize = 2048;
+/// The most elements of a leaf that runs along the reduced axes.
+const SPAN: usize = 8192;
+
+/// The most outputs of a block; at most a span.
+const WIDTH: usize = 2048;
 
 /// The most rows of a leaf that merges rows.
 const LEAF_ROWS: usize = 64;
@@ -94,12 +97,12 @@ impl Reducer {
             || (len < 8 && outputs > len);
         let segment = if across && kept.cols.len >= 32 { kept.cols.len } else { outputs };
         let (leaf, width) = match across {
-            true => (LEAF_ROWS, segment.div_ceil(segment.div_ceil(SPAN))),
+            true => (LEAF_ROWS, segment.div_ceil(segment.div_ceil(WIDTH))),
             // Outputs that interleave in memory share a block, and so each leaf's cache lines.
             false if kept.cols.len < 8 && reach(&kept.cols) < reach(&reduced.cols) => {
                 (SPAN, kept.cols.len)
             }
-            false => (SPAN, (SPAN / len).clamp(1, outputs)),
+            false => (SPAN, (SPAN / len).clamp(1, outputs.min(WIDTH))),
         };
         let dtype = input.dtype.widened();
         Self {

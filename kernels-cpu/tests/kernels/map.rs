@@ -100,7 +100,9 @@ fn a_program_equals_its_steps() {
 
 #[test]
 fn reads_broadcast_and_transposed_inputs() {
-    for (rows, cols) in [(3, 5), (50_000, 3), (300, 511), (70, 2048), (50, 3001), (2, 70_000)] {
+    for (rows, cols) in
+        [(3, 5), (50_000, 3), (300, 511), (70, 2048), (50, 5001), (2, 70_000), (2100, 2001)]
+    {
         let iota = |shape: &[usize]| {
             let data = (0..shape.iter().product::<usize>() as i32).collect();
             Array::from_vec(data, shape, device()).unwrap()

@@ -76,3 +76,17 @@ fn running_out_of_scratch_is_an_error() {
     device.allocator().set_limit(1 << 30);
     assert_eq!(read::<bf16>(&submit(Op::Matmul, &[&x, &x]))[77].to_f32(), 512.0);
 }
+
+#[test]
+fn a_few_rows_times_a_transpose() {
+    let rng = &mut Rng(25);
+    for (m, dtype) in [(2, DType::F32), (7, DType::F64), (16, DType::F32), (5, DType::C64)] {
+        let (a, b) = (
+            Sample::dense(rng, &[m, 131], dtype, Rng::small),
+            Sample::dense(rng, &[301, 131], dtype, Rng::small),
+        );
+        let values = (0..131 * 301).map(|at| b.at(&[at % 301, at / 301])).collect();
+        let array = b.array.view(&View::Permute(vec![1, 0].into())).unwrap();
+        assert_product(&a, &Sample { array, values }, [m, 131, 301]);
+    }
+}

@@ -2,7 +2,7 @@
 
 use cantus_runtime::op::Fill;
 use cantus_runtime::op::Reduction::{self, *};
-use cantus_runtime::{Array, DType, Op, Scalar, View};
+use cantus_runtime::{Array, DType, Op, Scalar, Span, View};
 
 use crate::sample::*;
 
@@ -102,4 +102,15 @@ fn rounding_does_not_grow_with_the_length() {
             assert!((f64::from(sum) / exact - 1.0).abs() < 1e-6, "{sum} for {shape:?}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs 3 GB"]
+fn positions_beyond_32_bits() {
+    let shape = [32_769, 65_536];
+    let rows: Vec<u8> = (0..shape[0]).map(|row| (row % 251) as u8).collect();
+    let column = Array::from_vec(rows.clone(), &[shape[0], 1], device()).unwrap();
+    let x = submit(Op::Copy, &[&column.view(&View::Broadcast(shape[..].into())).unwrap()]);
+    let x = x.view(&View::along(&shape, 1, Span::run(7, shape[1] - 7))).unwrap();
+    assert!(read::<u8>(&submit(Op::Reduce(Max, 2), &[&x])) == rows);
 }
