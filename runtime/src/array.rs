@@ -74,6 +74,11 @@ impl Array {
         self.slot.get().is_some()
     }
 
+    /// Whether the op that makes it is known to have failed. Never waits.
+    pub fn has_failed(&self) -> bool {
+        matches!(self.slot.get(), Some(Err(_)))
+    }
+
     /// Where its elements lie.
     #[inline]
     pub fn layout(&self) -> &Layout {

@@ -15,6 +15,8 @@ pub struct Call {
     pub site: &'static Location<'static>,
     /// Whether this is the backward pass of that call.
     pub backward: bool,
+    /// What a bad index means here, for an op that checks its data by indexing with the outcome.
+    pub meaning: Option<&'static &'static str>,
 }
 
 thread_local! {
@@ -26,7 +28,7 @@ impl Call {
     #[track_caller]
     #[inline]
     pub fn current_or(name: &'static str) -> Self {
-        CURRENT.get().unwrap_or(Self { name, site: Location::caller(), backward: false })
+        CURRENT.get().unwrap_or(Self { name, site: Location::caller(), backward: false, meaning: None })
     }
 
     /// Whether some call is being served.

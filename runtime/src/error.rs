@@ -98,7 +98,11 @@ impl Error {
         if let Some(device) = device {
             let _ = write!(text, " on {device}");
         }
-        Arc::make_mut(&mut self.0).origin = Some(Origin { call, operands: text });
+        let details = Arc::make_mut(&mut self.0);
+        if let (Some(meaning), ErrorKind::Index) = (call.meaning, details.kind) {
+            (details.kind, details.message) = (ErrorKind::Argument, (*meaning).to_owned());
+        }
+        details.origin = Some(Origin { call, operands: text });
         self
     }
 

@@ -1,0 +1,152 @@
+//! The reverse pass. It queues ordinary ops, in an order that depends on the graph alone.
+
+use cantus_runtime::op::{Place, Write};
+use cantus_runtime::{Call, Result, View};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::node::Source;
+use crate::rules::{self, Cotangent, Wanted};
+use crate::{LeafId, Node, Spec, Value};
+
+/// The nodes that `roots` depend on, each after its inputs.
+pub fn topological_order<'a>(roots: impl IntoIterator<Item = &'a Node>) -> Vec<&'a Node> {
+    let (mut order, mut seen) = (Vec::new(), FxHashSet::default());
+    let mut stack = Vec::new();
+    for root in roots {
+        if seen.insert(std::ptr::from_ref(root)) {
+            stack.push((root, 0));
+        }
+        while let Some((node, next)) = stack.pop() {
+            let Some(edge) = node.edges.get(next) else {
+                order.push(node);
+                continue;
+            };
+            stack.push((node, next + 1));
+            if let Some(input) = edge.as_deref()
+                && seen.insert(std::ptr::from_ref(input))
+            {
+                stack.push((input, 0));
+            }
+        }
+    }
+    order
+}
+
+/// How a reverse pass runs.
+#[derive(Clone, Debug, Default)]
+pub struct Pass {
+    /// Whether nodes keep their saved values for another pass.
+    pub retain: bool,
+    /// The leaves to compute gradients for, if not all.
+    pub only: Option<Vec<LeafId>>,
+}
+
+impl Pass {
+    /// Pulls each root's cotangent back to the leaves. A leaf that nothing reaches is left out.
+    pub fn run(&self, roots: Vec<(&Node, Value)>) -> Result<Vec<(LeafId, Value)>> {
+        let order = topological_order(roots.iter().map(|root| root.0));
+        let leads_to_leaf = self.only.as_deref().map(|only| ancestors_of(only, &order));
+        let is_wanted =
+            |node: &Node| leads_to_leaf.as_ref().is_none_or(|set| set.contains(&key(node)));
+
+        let mut sums: FxHashMap<*const Node, Sum> = FxHashMap::default();
+        for (root, cotangent) in roots {
+            root.spec().check("a cotangent", &cotangent)?;
+            if is_wanted(root) {
+                sums.entry(key(root)).or_default().add(Cotangent::Whole(cotangent), root.spec())?;
+            }
+        }
+        let mut gradients = Vec::new();
+        for &node in order.iter().rev() {
+            let Some(sum) = sums.remove(&key(node)) else { continue };
+            let call = Call { backward: true, ..node.call() };
+            let step = || -> Result<()> {
+                let cotangent = sum.total(node.spec())?;
+                let primitive = match &node.source {
+                    Source::Applied(primitive) => primitive,
+                    Source::Leaf(id) => {
+                        gradients.push((*id, cotangent));
+                        return Ok(());
+                    }
+                };
+                let wanted: Wanted = node
+                    .edges
+                    .iter()
+                    .map(|edge| edge.as_deref().filter(|n| is_wanted(n)))
+                    .collect();
+                let saved = node.saved(self.retain)?;
+                rules::vjp(primitive, &saved, &wanted, cotangent, &mut |input, part| {
+                    sums.entry(key(input)).or_default().add(part, input.spec())
+                })
+            };
+            call.serve(step).map_err(|error| {
+                let specs = node.inputs().map(Node::spec);
+                error.during(
+                    call,
+                    specs.map(|spec| (spec.dtype, &spec.shape[..], spec.device)),
+                    None,
+                )
+            })?;
+        }
+        Ok(gradients)
+    }
+}
+
+fn key(node: &Node) -> *const Node {
+    node
+}
+
+/// The nodes from which one of `leaves` can be reached.
+fn ancestors_of(leaves: &[LeafId], order: &[&Node]) -> FxHashSet<*const Node> {
+    let leaves: FxHashSet<_> = leaves.iter().collect();
+    let mut found = FxHashSet::default();
+    for &node in order {
+        let is_chosen = node.leaf().is_some_and(|id| leaves.contains(&id));
+        if is_chosen || node.inputs().any(|input| found.contains(&key(input))) {
+            found.insert(key(node));
+        }
+    }
+    found
+}
+
+/// The cotangents that have reached a node. Those of slices are placed together, since padding each
+/// to the full shape would make a loop over rows quadratic.
+#[derive(Default)]
+struct Sum {
+    whole: Option<Value>,
+    windows: Vec<View>,
+    parts: Vec<Value>,
+    part_elements: usize,
+}
+
+impl Sum {
+    fn add(&mut self, cotangent: Cotangent, spec: &Spec) -> Result<()> {
+        match cotangent {
+            Cotangent::Whole(value) => {
+                self.whole = Some(match self.whole.take() {
+                    Some(whole) => whole.plus(value)?,
+                    None => value,
+                });
+            }
+            Cotangent::Window(window, value) => {
+                self.part_elements += value.numel();
+                self.windows.push(window);
+                self.parts.push(value);
+                if self.part_elements >= spec.shape.iter().product() {
+                    self.whole = Some(std::mem::take(self).total(spec)?);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn total(self, spec: &Spec) -> Result<Value> {
+        let Self { whole, windows, parts, .. } = self;
+        if parts.is_empty() {
+            return whole.map_or_else(|| Value::zeros(spec), Ok);
+        }
+        let write = if whole.is_none() && parts.len() == 1 { Write::Set } else { Write::Add };
+        let place = Place { shape: spec.shape.clone(), has_base: whole.is_some(), write, windows };
+        Value::place(place, whole.into_iter().chain(parts).collect())
+    }
+}

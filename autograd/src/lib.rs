@@ -1,0 +1,29 @@
+//! Differentiation and batching of the primitives of Cantus.
+//!
+//! This crate is internal and changes without notice; use `cantus`. It speaks only primitives and
+//! views, strictly: no broadcasting, promotion or negative axes. Every op goes through [`apply`],
+//! where reverse mode, forward mode and batching hook in, each at its own [`Level`].
+
+#![forbid(unsafe_code)]
+
+mod apply;
+mod backward;
+mod checkpoint;
+mod custom;
+mod level;
+mod node;
+mod ops;
+mod pointwise;
+mod rules;
+mod scope;
+mod value;
+
+pub use apply::{Primitive, apply};
+pub use backward::{Pass, topological_order};
+pub use checkpoint::{checkpoint, is_replaying, remember};
+pub use custom::Custom;
+pub use level::{Level, Randomness};
+pub use node::{Leaf, LeafId, Node};
+pub use pointwise::Operand;
+pub use scope::Scope;
+pub use value::{Spec, Value, Values};

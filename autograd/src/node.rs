@@ -1,0 +1,221 @@
+//! The graph of reverse mode. Nodes belong to their tensors; there is no tape.
+//!
+//! Edges never change, so any number of threads can walk a graph. Only the saved values are released.
+
+use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use cantus_runtime::{Array, Call, Result, bail};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use crate::checkpoint::{self, Deferred};
+use crate::value::Trace;
+use crate::{Level, Primitive, Spec, Value};
+
+/// For each input, its node if the level follows it.
+pub(crate) type Edges = SmallVec<[Option<Arc<Node>>; 2]>;
+
+/// The values that a rule needs, without the wrapper of the node's own level.
+#[derive(Clone, Default)]
+pub(crate) struct Saved {
+    pub inputs: SmallVec<[Option<Value>; 2]>,
+    pub output: Option<Value>,
+}
+
+impl Saved {
+    pub fn input(&self, position: usize) -> Result<Value> {
+        Self::present(self.inputs.get(position).and_then(Option::as_ref))
+    }
+
+    pub fn output(&self) -> Result<Value> {
+        Self::present(self.output.as_ref())
+    }
+
+    fn present(value: Option<&Value>) -> Result<Value> {
+        match value {
+            Some(value) => Ok(value.clone()),
+            None => bail!(Autograd, "a derivative rule needs a value that was not saved"),
+        }
+    }
+}
+
+pub(crate) enum Store {
+    Nothing,
+    Kept(Box<Saved>),
+    /// A checkpoint recomputes them.
+    Deferred(Deferred),
+    Released,
+}
+
+/// Names a tensor or parameter that gradients are computed for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct LeafId(u64);
+
+pub(crate) enum Source {
+    Leaf(LeafId),
+    Applied(Primitive),
+}
+
+/// One recorded primitive, or a leaf.
+pub struct Node {
+    pub(crate) source: Source,
+    pub(crate) edges: Edges,
+    store: Mutex<Store>,
+    spec: Spec,
+    /// Whether its last two axes are stored by columns. Its gradient is then made the same way.
+    pub(crate) by_columns: bool,
+    call: Call,
+}
+
+impl Node {
+    pub(crate) fn record(
+        level: &Level,
+        primitive: Primitive,
+        edges: Edges,
+        saved: Saved,
+        output: &Value,
+    ) -> Arc<Self> {
+        let store = match saved.inputs.is_empty() && saved.output.is_none() {
+            true => Store::Nothing,
+            false => checkpoint::store(level, primitive.name(), saved),
+        };
+        Arc::new(Self {
+            call: Call::current_or(primitive.name()),
+            source: Source::Applied(primitive),
+            edges,
+            store: Mutex::new(store),
+            spec: output.spec(),
+            by_columns: matches!(output.storage().layout().strides(), [.., 1, 2..=isize::MAX]),
+        })
+    }
+
+    /// The shape, dtype and device of its value.
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// The user's call that made it.
+    pub fn call(&self) -> Call {
+        self.call
+    }
+
+    /// The name of its primitive, unless it is a leaf.
+    pub fn primitive(&self) -> Option<&'static str> {
+        match &self.source {
+            Source::Leaf(_) => None,
+            Source::Applied(primitive) => Some(primitive.name()),
+        }
+    }
+
+    /// Its identity, if it is a leaf.
+    pub fn leaf(&self) -> Option<LeafId> {
+        match self.source {
+            Source::Leaf(id) => Some(id),
+            Source::Applied(_) => None,
+        }
+    }
+
+    /// The nodes of its tracked inputs.
+    pub fn inputs(&self) -> impl Iterator<Item = &Self> {
+        self.edges.iter().flatten().map(|node| &**node)
+    }
+
+    /// What its rule needs. Unless `retain`, the node gives that up.
+    pub(crate) fn saved(&self, retain: bool) -> Result<Saved> {
+        let mut store = self.store.lock();
+        let taken = match &*store {
+            Store::Nothing => Store::Nothing,
+            Store::Kept(saved) if retain => Store::Kept(saved.clone()),
+            Store::Deferred(deferred) if retain => Store::Deferred(deferred.clone()),
+            _ => std::mem::replace(&mut *store, Store::Released),
+        };
+        drop(store);
+        match taken {
+            Store::Nothing => Ok(Saved::default()),
+            Store::Kept(saved) => Ok(*saved),
+            Store::Deferred(deferred) => deferred.recompute(),
+            Store::Released => bail!(
+                Autograd,
+                "an earlier `backward` released this part of the graph; pass it \
+                 `Backward::new().retain_graph(true)`, or `detach` what is carried over"
+            ),
+        }
+    }
+}
+
+thread_local! {
+    // Neither has a destructor, so both still work while the thread's other locals are dropped.
+    static DROPPING: Cell<bool> = const { Cell::new(false) };
+    static TO_DROP: ManuallyDrop<RefCell<Vec<(Edges, Store)>>> =
+        const { ManuallyDrop::new(RefCell::new(Vec::new())) };
+}
+
+// Dropping a long chain would recurse once for each node. So only the outermost drop on a thread
+// frees anything, and those that it causes leave their parts in a list.
+impl Drop for Node {
+    fn drop(&mut self) {
+        if self.edges.is_empty() {
+            return;
+        }
+        let store = std::mem::replace(self.store.get_mut(), Store::Nothing);
+        let parts = (std::mem::take(&mut self.edges), store);
+        if DROPPING.replace(true) {
+            TO_DROP.with(|list| list.borrow_mut().push(parts));
+            return;
+        }
+        struct Finish;
+        impl Drop for Finish {
+            fn drop(&mut self) {
+                while let Some(parts) = TO_DROP.with(|list| list.borrow_mut().pop()) {
+                    drop(parts);
+                }
+                TO_DROP.with(|list| list.take());
+                DROPPING.set(false);
+            }
+        }
+        let _finish = Finish;
+        drop(parts);
+    }
+}
+
+/// An identity that gradients are reported under. A parameter keeps one while its value changes.
+#[derive(Clone)]
+pub struct Leaf {
+    id: LeafId,
+    node: Arc<Node>,
+}
+
+impl Leaf {
+    /// A new identity for values of this shape, dtype and device.
+    pub fn new(spec: Spec) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let id = LeafId(NEXT.fetch_add(1, Ordering::Relaxed));
+        let node = Node {
+            source: Source::Leaf(id),
+            edges: Edges::new(),
+            store: Mutex::new(Store::Nothing),
+            spec,
+            by_columns: false,
+            call: Call::current_or("leaf"),
+        };
+        Self { id, node: Arc::new(node) }
+    }
+
+    /// Its identity.
+    pub fn id(&self) -> LeafId {
+        self.id
+    }
+
+    /// Its node, which has its shape, dtype and device.
+    pub fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    /// `array`, followed by plain `backward` as this leaf.
+    pub fn track(&self, array: Array) -> Value {
+        Value::from(array).traced(&Level::BASE, Trace::Reverse(self.node.clone()))
+    }
+}

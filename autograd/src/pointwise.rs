@@ -1,0 +1,97 @@
+//! Scalar ops and formulas on values.
+
+use cantus_runtime::op::{Arg, Program, ScalarOp};
+use cantus_runtime::{Array, DType, Op, Result, Scalar};
+
+use crate::{Primitive, Spec, Value, Values, apply};
+
+/// An operand of a scalar op.
+#[derive(Clone)]
+pub enum Operand {
+    /// A tensor.
+    Value(Value),
+    /// A number, the same for every element.
+    Constant(Scalar),
+}
+
+impl Value {
+    /// `op` on operands of `dtype`. At least one is a tensor, and all tensors have one shape.
+    #[inline]
+    pub fn pointwise(
+        op: ScalarOp,
+        dtype: DType,
+        operands: impl IntoIterator<Item = Operand>,
+    ) -> Result<Self> {
+        let (mut constants, mut inputs) = ([None; 3], Values::new());
+        for (constant, operand) in constants.iter_mut().zip(operands) {
+            match operand {
+                Operand::Value(value) => inputs.push(value),
+                Operand::Constant(number) => *constant = Some(number),
+            }
+        }
+        apply(Primitive::Op(Op::Map(Program::single(op, dtype, &constants)?)), inputs)
+    }
+
+    /// `op` of this value.
+    pub fn unary(self, op: ScalarOp) -> Result<Self> {
+        Self::pointwise(op, self.dtype(), [Operand::Value(self)])
+    }
+
+    /// `op` of this value and another.
+    pub fn binary(self, op: ScalarOp, other: Self) -> Result<Self> {
+        Self::pointwise(op, self.dtype(), [Operand::Value(self), Operand::Value(other)])
+    }
+
+    /// The sum with another value.
+    pub fn plus(self, other: Self) -> Result<Self> {
+        self.binary(ScalarOp::Add, other)
+    }
+
+    /// The product with another value.
+    pub fn times(self, other: Self) -> Result<Self> {
+        self.binary(ScalarOp::Mul, other)
+    }
+
+    /// The same values in `dtype`.
+    #[inline]
+    pub fn cast(self, dtype: DType) -> Result<Self> {
+        if self.dtype() == dtype { Ok(self) } else { self.unary(ScalarOp::Cast(dtype)) }
+    }
+
+    /// The complex conjugate; a real value itself.
+    pub fn conj(self) -> Result<Self> {
+        if self.dtype().is_complex() { self.unary(ScalarOp::Conj) } else { Ok(self) }
+    }
+
+    /// The one result of `program` on one or more inputs. It is a single kernel unless a level has to
+    /// see its steps.
+    pub fn evaluate(program: Program, mut inputs: Values) -> Result<Self> {
+        let result = program.results()[0];
+        if let Arg::Input(position) = result {
+            return Ok(inputs.swap_remove(position.into()));
+        }
+        let device = inputs[0].device();
+        if inputs.iter().all(|input| input.tracer().is_none()) {
+            let arrays = inputs.into_iter().map(|input| input.storage().clone()).collect();
+            return Array::submit(Op::Map(program), arrays, device).map(Self::from);
+        }
+        let mut done: Vec<Self> = Vec::new();
+        for step in program.steps() {
+            let operand = |&arg| match arg {
+                Arg::Input(i) => Operand::Value(inputs[usize::from(i)].clone()),
+                Arg::Step(i) => Operand::Value(done[usize::from(i)].clone()),
+                Arg::Constant(i) => Operand::Constant(program.constants()[usize::from(i)]),
+            };
+            let mut operands: Vec<Operand> = step.args().iter().map(operand).collect();
+            if let [Operand::Constant(first), rest @ ..] = &operands[..]
+                && rest.iter().all(|operand| matches!(operand, Operand::Constant(_)))
+            {
+                let spec = Spec { dtype: step.op.operand(0, step.dtype), ..inputs[0].spec() };
+                operands[0] = Operand::Value(Self::constant(*first, &spec)?);
+            }
+            done.push(Self::pointwise(step.op, step.dtype, operands)?);
+        }
+        let (Arg::Step(position) | Arg::Input(position) | Arg::Constant(position)) = result;
+        Ok(done.swap_remove(position.into()))
+    }
+}

@@ -1,0 +1,83 @@
+//! What surrounds the code on this thread: `no_grad`, running transforms, and checkpoints.
+//!
+//! A scope is only ever set for the length of a closure, so it cannot leak into another task.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::checkpoint::Frame;
+use crate::{LeafId, Level, Value};
+
+/// The settings that a closure runs under.
+#[derive(Clone, Default)]
+pub struct Scope {
+    /// Levels below this one do not record. So a transform inside `no_grad` still works.
+    records_from: u64,
+    pub(crate) levels: Vec<Level>,
+    /// Outermost first. Only the first can be a replay.
+    pub(crate) frames: Vec<Frame>,
+    substitutes: Option<Arc<FxHashMap<LeafId, Value>>>,
+}
+
+thread_local! {
+    static CURRENT: RefCell<Scope> = RefCell::default();
+}
+
+impl Scope {
+    /// The scope of the calling thread.
+    pub fn current() -> Self {
+        Self::inspect(Clone::clone)
+    }
+
+    /// The same, but the transforms running now, and plain `backward`, record nothing.
+    pub fn without_grad(self) -> Self {
+        Self { records_from: Level::next_id(), ..self }
+    }
+
+    /// The same, but these parameters read as the given values.
+    pub fn substituting(mut self, values: impl IntoIterator<Item = (LeafId, Value)>) -> Self {
+        Arc::make_mut(self.substitutes.get_or_insert_default()).extend(values);
+        self
+    }
+
+    /// What the parameter `id` reads as on this thread, if not as itself.
+    pub fn substitute(id: LeafId) -> Option<Value> {
+        Self::inspect(|scope| scope.substitutes.as_ref()?.get(&id).cloned())
+    }
+
+    /// Whether plain `backward` records on this thread.
+    pub fn is_recording() -> bool {
+        Self::records(&Level::BASE)
+    }
+
+    /// Runs `body` under this scope.
+    pub fn run<T>(self, body: impl FnOnce() -> T) -> T {
+        struct Restore(Scope);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                let _ = CURRENT
+                    .try_with(|current| std::mem::swap(&mut *current.borrow_mut(), &mut self.0));
+            }
+        }
+        let _restore = CURRENT.try_with(|current| Restore(current.replace(self)));
+        body()
+    }
+
+    pub(crate) fn with_level(mut self, level: Level) -> Self {
+        self.levels.push(level);
+        self
+    }
+
+    pub(crate) fn records(level: &Level) -> bool {
+        level.is_open() && Self::inspect(|scope| level.id() >= scope.records_from)
+    }
+
+    /// `look` must not run ops. While the thread shuts down it sees the default scope.
+    pub(crate) fn inspect<T>(look: impl Fn(&Self) -> T) -> T {
+        CURRENT
+            .try_with(|current| look(&current.borrow()))
+            .unwrap_or_else(|_| look(&Self::default()))
+    }
+}

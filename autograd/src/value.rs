@@ -1,0 +1,188 @@
+//! A tensor as the transforms see it: an array, wrapped once for each level that follows it.
+//!
+//! The wrappers are ordered: the outermost belongs to the level that was opened last.
+
+use std::sync::Arc;
+
+use cantus_runtime::{Array, DType, Device, Result, Shape, bail, ensure};
+use smallvec::SmallVec;
+
+use crate::{Level, Node};
+
+/// The inputs of a primitive.
+pub type Values = SmallVec<[Value; 2]>;
+
+/// A valid tensor. Failures known at the call are `Err`s beside it.
+#[derive(Clone)]
+pub struct Value(pub(crate) Repr);
+
+#[derive(Clone)]
+pub(crate) enum Repr {
+    Plain(Array),
+    Traced(Arc<Tracer>),
+}
+
+#[derive(Clone)]
+pub(crate) struct Tracer {
+    pub level: Level,
+    pub inner: Value,
+    pub trace: Trace,
+}
+
+/// What a level knows about a value.
+#[derive(Clone)]
+pub(crate) enum Trace {
+    /// How it was computed.
+    Reverse(Arc<Node>),
+    /// Its tangent.
+    Forward(Value),
+    /// The first axis of the inner value is the batch.
+    Batched,
+}
+
+/// All that is known of a value without its data.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Spec {
+    /// The lengths of its axes.
+    pub shape: Shape,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// Where it lies.
+    pub device: Device,
+}
+
+impl Spec {
+    /// Fails unless `derivative` has this shape, dtype and device.
+    pub fn check(&self, what: &str, derivative: &Value) -> Result<()> {
+        let Self { shape, dtype, device } = derivative.spec();
+        ensure!(shape == self.shape, Shape, "{what} has shape {shape:?}, not {:?}", self.shape);
+        ensure!(dtype == self.dtype, DType, "{what} has dtype {dtype}, not {}", self.dtype);
+        ensure!(device == self.device, Device, "{what} is on {device}, not {}", self.device);
+        Ok(())
+    }
+}
+
+impl From<Array> for Value {
+    #[inline]
+    fn from(array: Array) -> Self {
+        Self(Repr::Plain(array))
+    }
+}
+
+impl Value {
+    /// The lengths of its axes, without those of enclosing batches.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        let (array, batches) = self.core();
+        &array.shape()[batches..]
+    }
+
+    /// The number of its axes.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.shape().len()
+    }
+
+    /// The number of its elements.
+    pub fn numel(&self) -> usize {
+        self.shape().iter().product()
+    }
+
+    /// The type of its elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.core().0.dtype()
+    }
+
+    /// Where it lies.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.core().0.device()
+    }
+
+    /// Its shape, dtype and device.
+    pub fn spec(&self) -> Spec {
+        Spec { shape: Shape::from_slice(self.shape()), dtype: self.dtype(), device: self.device() }
+    }
+
+    /// The array under all wrappers, batch axes included.
+    pub fn storage(&self) -> &Array {
+        self.core().0
+    }
+
+    /// Its data. Inside `vmap` there is no one array to give.
+    pub fn array(&self) -> Result<&Array> {
+        match self.core() {
+            (array, 0) => Ok(array),
+            _ => {
+                bail!(Autograd, "a tensor that `vmap` batches has no single value to read or store")
+            }
+        }
+    }
+
+    /// The same data, which no derivative follows.
+    pub fn detach(&self) -> Self {
+        match self.tracer() {
+            None => self.clone(),
+            Some(Tracer { level, inner, trace: Trace::Batched }) => {
+                inner.detach().traced(level, Trace::Batched)
+            }
+            Some(tracer) => tracer.inner.detach(),
+        }
+    }
+
+    /// How it was computed, at the newest open level that records it.
+    pub fn node(&self) -> Option<&Arc<Node>> {
+        let tracer = self.tracer()?;
+        match &tracer.trace {
+            Trace::Reverse(node) if tracer.level.is_open() => Some(node),
+            _ => tracer.inner.node(),
+        }
+    }
+
+    /// Whether a transform, rather than plain `backward`, follows it.
+    pub fn is_transformed(&self) -> bool {
+        self.tracer().is_some_and(|tracer| {
+            let follows = tracer.level.is_open() || matches!(tracer.trace, Trace::Batched);
+            !tracer.level.is_base() && (follows || tracer.inner.is_transformed())
+        })
+    }
+
+    #[inline]
+    pub(crate) fn tracer(&self) -> Option<&Tracer> {
+        match &self.0 {
+            Repr::Plain(_) => None,
+            Repr::Traced(tracer) => Some(tracer),
+        }
+    }
+
+    pub(crate) fn traced(self, level: &Level, trace: Trace) -> Self {
+        Self(Repr::Traced(Arc::new(Tracer { level: level.clone(), inner: self, trace })))
+    }
+
+    /// Takes off the outermost wrapper if it belongs to `level`.
+    pub(crate) fn peel(self, level: &Level) -> (Self, Option<Trace>) {
+        match self.0 {
+            Repr::Traced(tracer) if tracer.level.id() == level.id() => {
+                let Tracer { inner, trace, .. } = Arc::unwrap_or_clone(tracer);
+                (inner, Some(trace))
+            }
+            other => (Self(other), None),
+        }
+    }
+
+    /// The innermost array, and how many of its axes are batches.
+    #[inline]
+    fn core(&self) -> (&Array, usize) {
+        let (mut value, mut batches) = (self, 0);
+        loop {
+            match &value.0 {
+                Repr::Plain(array) => return (array, batches),
+                Repr::Traced(tracer) => {
+                    batches += usize::from(matches!(tracer.trace, Trace::Batched));
+                    value = &tracer.inner;
+                }
+            }
+        }
+    }
+}
