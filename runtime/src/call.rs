@@ -28,7 +28,12 @@ impl Call {
     #[track_caller]
     #[inline]
     pub fn current_or(name: &'static str) -> Self {
-        CURRENT.get().unwrap_or(Self { name, site: Location::caller(), backward: false, meaning: None })
+        CURRENT.get().unwrap_or(Self {
+            name,
+            site: Location::caller(),
+            backward: false,
+            meaning: None,
+        })
     }
 
     /// Whether some call is being served.

@@ -1,0 +1,38 @@
+//! One side of a pointwise op.
+
+use cantus_autograd::Operand as Term;
+
+use crate::tensor::Valid;
+use crate::{Result, Scalar, Tensor};
+
+/// A tensor, owned or borrowed, or a Rust number. The buffer of an owned tensor can be reused for the
+/// result.
+#[derive(Clone)]
+pub struct Operand(pub(crate) Result<Term>);
+
+impl From<Tensor> for Operand {
+    #[inline]
+    fn from(tensor: Tensor) -> Self {
+        Self(tensor.0.map(Term::Value))
+    }
+}
+
+impl From<&Tensor> for Operand {
+    #[inline]
+    fn from(tensor: &Tensor) -> Self {
+        tensor.clone().into()
+    }
+}
+
+impl From<Valid<'_>> for Operand {
+    fn from(tensor: Valid<'_>) -> Self {
+        Self(Ok(Term::Value(tensor.value())))
+    }
+}
+
+impl<T: Into<Scalar>> From<T> for Operand {
+    #[inline]
+    fn from(number: T) -> Self {
+        Self(Ok(Term::Constant(number.into())))
+    }
+}

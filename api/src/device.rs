@@ -1,0 +1,161 @@
+//! Opening devices by name, and what can be asked of one.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::LazyLock;
+
+use cantus_runtime::{self as runtime, bail};
+use dashmap::DashMap;
+
+use crate::{Error, MemoryStats, Result};
+
+#[derive(PartialEq, Eq, Hash)]
+enum Name {
+    Cpu(usize),
+    Meta,
+}
+
+static OPEN: LazyLock<DashMap<Name, runtime::Device>> = LazyLock::new(DashMap::new);
+
+/// Where tensors live and ops run. Each device is an actor with its own thread, queue and allocator.
+///
+/// A device starts when it is first named, uses no CPU while idle, and lives as long as the process.
+///
+/// ```
+/// # use cantus::prelude::*;
+/// let device: Device = "cpu:1".parse()?;
+/// assert_eq!(device, Device::cpu(1));
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Device(pub(crate) runtime::Device);
+
+impl Device {
+    /// The CPU device with this number. There can be any number of them; they share the cores.
+    pub fn cpu(index: usize) -> Self {
+        Self::open(Name::Cpu(index), || cantus_cpu::spawn(&format!("cpu:{index}")))
+    }
+
+    /// The device where shapes, dtypes and memory statistics work and no data exists. Use it to size a
+    /// model. Reading from it is an error.
+    ///
+    /// ```
+    /// # use cantus::prelude::*;
+    /// let meta = Device::meta();
+    /// let huge = Tensor::zeros([1 << 20, 1 << 20], &meta);
+    /// meta.synchronize()?;
+    /// assert!(meta.memory().in_use >= 4 << 40);
+    /// assert_eq!(huge.sum(0).shape()?, [1 << 20]);
+    /// # Ok::<(), cantus::Error>(())
+    /// ```
+    pub fn meta() -> Self {
+        Self::open(Name::Meta, runtime::Device::spawn_meta)
+    }
+
+    /// The fastest device there is.
+    pub fn best() -> Self {
+        Self::cpu(0)
+    }
+
+    /// Waits for all work queued so far. Fails with the cause of a skipped parameter update that has
+    /// not been reported yet. Other failures stay with their tensors.
+    #[track_caller]
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.synchronize()
+    }
+
+    /// Waits, without blocking the thread, until the queue has room.
+    ///
+    /// An op blocks its caller while the device is far behind. Async code avoids that by queueing its
+    /// ops under a permit.
+    ///
+    /// ```
+    /// # use cantus::prelude::*;
+    /// async fn double(x: Tensor) -> Result<Vec<f32>> {
+    ///     let permit = x.device()?.permit().await;
+    ///     permit.run(|| (x * 2.0).read()).await?.into_vec()
+    /// }
+    /// ```
+    pub fn permit(&self) -> impl Future<Output = Permit> + Send + use<> {
+        let device = self.0;
+        std::future::poll_fn(move |context| device.poll_room(context.waker()).map(|()| Permit(())))
+    }
+
+    /// Its memory figures, for the ops that have run so far.
+    pub fn memory(&self) -> MemoryStats {
+        self.0.allocator().stats()
+    }
+
+    /// Bounds the memory that it takes. An op that would exceed the bound fails, alone.
+    ///
+    /// The default, and the most, is for the CPU nine tenths of the machine's or the container's
+    /// memory, shared by all CPU devices.
+    pub fn set_memory_limit(&self, bytes: usize) {
+        self.0.allocator().set_limit(bytes);
+    }
+
+    /// Starts [`MemoryStats::peak`] again from what is in use.
+    pub fn reset_peak_memory(&self) {
+        self.0.allocator().reset_peak();
+    }
+
+    /// Gives cached memory back to the system.
+    pub fn release_cache(&self) {
+        self.0.allocator().release_cache();
+    }
+
+    fn open(name: Name, spawn: impl FnOnce() -> runtime::Device) -> Self {
+        Self(*OPEN.entry(name).or_insert_with(spawn))
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let (kind, index) = name.trim().split_once(':').unwrap_or((name.trim(), "0"));
+        match (kind.to_ascii_lowercase().as_str(), index.parse()) {
+            ("cpu", Ok(index)) => Ok(Self::cpu(index)),
+            ("meta", Ok(0)) => Ok(Self::meta()),
+            ("cuda", Ok(_)) => {
+                bail!(Device, "device {name:?} is not available: there is no CUDA back end")
+            }
+            _ => bail!(Device, "unknown device {name:?}; devices are named like \"cpu:0\""),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.0, f)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// The right to queue one piece of work without blocking. See [`Device::permit`].
+#[derive(Debug)]
+#[must_use]
+pub struct Permit(());
+
+impl Permit {
+    /// Runs `work`, whose ops never wait for room, on any device.
+    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        runtime::without_blocking(work)
+    }
+}
+
+/// How many threads all CPU devices compute with together: the number of cores, unless
+/// [`set_threads`] or the `CANTUS_THREADS` environment variable says otherwise.
+pub fn threads() -> usize {
+    cantus_cpu::threads()
+}
+
+/// Sets [`threads`]. It fails once CPU kernels have started with another number.
+pub fn set_threads(count: usize) -> Result<()> {
+    cantus_cpu::set_threads(count)
+}

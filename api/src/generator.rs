@@ -1,0 +1,61 @@
+//! The source of random bits.
+
+use std::sync::{Arc, LazyLock};
+
+use parking_lot::Mutex;
+
+use crate::Result;
+
+static GLOBAL: LazyLock<Generator> = LazyLock::new(|| Generator::new(0));
+
+/// A seed and a count of the draws made from it. Clones share the count.
+///
+/// A random op reserves its bits when it is called, and they depend only on the seed and that count
+/// (Philox), so neither timing nor the device changes them.
+///
+/// ```
+/// # use cantus::prelude::*;
+/// let cpu = Device::cpu(0);
+/// let draw = || Tensor::rand(4, (&cpu, &Generator::new(7))).to_vec::<f32>();
+/// assert_eq!(draw()?, draw()?);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Generator(Arc<Mutex<[u64; 2]>>);
+
+impl Generator {
+    /// A generator that has made no draw.
+    pub fn new(seed: u64) -> Self {
+        Self(Arc::new(Mutex::new([seed, 0])))
+    }
+
+    /// The generator of ops that are given none. It starts with seed 0.
+    pub fn global() -> Self {
+        GLOBAL.clone()
+    }
+
+    /// The seed and the number of draws.
+    pub fn state(&self) -> [u64; 2] {
+        *self.0.lock()
+    }
+
+    /// Goes on from an earlier [`state`](Self::state).
+    pub fn set_state(&self, state: [u64; 2]) {
+        *self.0.lock() = state;
+    }
+
+    /// The key and stream of one draw.
+    pub(crate) fn reserve(&self) -> Result<[u64; 2]> {
+        cantus_autograd::remember(|| {
+            let mut state = self.0.lock();
+            let reserved = *state;
+            state[1] = state[1].wrapping_add(1);
+            reserved
+        })
+    }
+}
+
+/// Restarts the global [`Generator`] from `seed`.
+pub fn manual_seed(seed: u64) {
+    GLOBAL.set_state([seed, 0]);
+}

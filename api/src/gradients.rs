@@ -1,0 +1,164 @@
+//! What a reverse pass returns.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::AddAssign;
+
+use cantus_autograd::LeafId;
+use cantus_runtime::{bail, error};
+
+use crate::tensor::{composed, op};
+use crate::transform::Tree;
+use crate::{DType, Param, Result, Tensor};
+
+/// The identity that a gradient is filed under.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct GradId(pub(crate) LeafId);
+
+/// Something that can have a gradient: a [`Param`], or a tensor from [`Tensor::requires_grad`].
+pub trait HasGrad {
+    /// Its identity. Fails for a tensor that is not a leaf.
+    fn grad_id(&self) -> Result<GradId>;
+}
+
+impl HasGrad for GradId {
+    fn grad_id(&self) -> Result<GradId> {
+        Ok(*self)
+    }
+}
+
+impl HasGrad for Param {
+    fn grad_id(&self) -> Result<GradId> {
+        Ok(GradId(self.id()))
+    }
+}
+
+impl HasGrad for Tensor {
+    fn grad_id(&self) -> Result<GradId> {
+        let leaf = self.valid()?.value().node().and_then(|node| node.leaf());
+        leaf.map(GradId).ok_or_else(|| {
+            error!(Autograd, "only parameters and `requires_grad` tensors have gradients")
+        })
+    }
+}
+
+impl<T: HasGrad> HasGrad for &T {
+    fn grad_id(&self) -> Result<GradId> {
+        T::grad_id(self)
+    }
+}
+
+/// The gradients of one loss, by parameter or leaf.
+///
+/// An absent gradient means that the loss does not depend on that parameter, or that it was frozen.
+/// Optimizers leave such a parameter, and its state, as they are. Nothing accumulates by itself: add
+/// `Gradients` with `+=`.
+#[derive(Clone, Debug, Default)]
+pub struct Gradients {
+    by_leaf: BTreeMap<LeafId, Tensor>,
+    /// Those that only repeat another replica's gradient.
+    repeats: BTreeSet<LeafId>,
+}
+
+impl Gradients {
+    /// No gradients.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The gradient of `leaf`, if it has one.
+    pub fn get(&self, leaf: &impl HasGrad) -> Option<&Tensor> {
+        self.by_leaf.get(&leaf.grad_id().ok()?.0)
+    }
+
+    /// The gradient with respect to `leaf`, or a failed tensor if it has none.
+    #[track_caller]
+    pub fn wrt(&self, leaf: &impl HasGrad) -> Tensor {
+        composed("wrt", [], |[]| {
+            let found = self.by_leaf.get(&leaf.grad_id()?.0).cloned();
+            found.ok_or_else(|| {
+                error!(Autograd, "there is no such gradient: the loss does not depend on it")
+            })
+        })
+    }
+
+    /// Sets the gradient of `leaf`, and returns the one that it had.
+    #[track_caller]
+    pub fn insert(&mut self, leaf: &impl HasGrad, gradient: Tensor) -> Result<Option<Tensor>> {
+        op("insert", [], |[]| Ok(self.by_leaf.insert(leaf.grad_id()?.0, gradient)))
+    }
+
+    /// Every gradient, in the order in which the parameters were made.
+    pub fn iter(&self) -> impl Iterator<Item = (GradId, &Tensor)> {
+        self.by_leaf.iter().map(|(&id, gradient)| (GradId(id), gradient))
+    }
+
+    /// The number of gradients.
+    pub fn len(&self) -> usize {
+        self.by_leaf.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.by_leaf.is_empty()
+    }
+
+    /// Multiplies every gradient by `factor`.
+    #[track_caller]
+    pub fn scale(&mut self, factor: f64) {
+        for gradient in self.by_leaf.values_mut() {
+            *gradient *= factor;
+        }
+    }
+
+    /// The Euclidean norm of all gradients together, as `f64` on the device of the first. The replicas
+    /// of a [`DataParallel`](crate::DataParallel) count once.
+    #[track_caller]
+    pub fn norm(&self) -> Tensor {
+        composed("norm", [], |[]| {
+            let mut counted =
+                self.by_leaf.iter().filter(|(id, _)| !self.repeats.contains(id)).peekable();
+            let Some((_, first)) = counted.peek() else {
+                bail!(Argument, "there are no gradients")
+            };
+            let device = first.device()?;
+            let norm = |(_, gradient): (_, &Tensor)| {
+                Ok(gradient.cast(gradient.dtype()?.widened()).norm(..).cast(DType::F64).to(&device))
+            };
+            Ok(Tensor::stack(&counted.map(norm).collect::<Result<Vec<_>>>()?, 0).norm(..))
+        })
+    }
+
+    pub(crate) fn from_leaves(leaves: impl IntoIterator<Item = (LeafId, Tensor)>) -> Self {
+        Self { by_leaf: leaves.into_iter().collect(), repeats: BTreeSet::new() }
+    }
+
+    pub(crate) fn take(&mut self, id: LeafId) -> Option<Tensor> {
+        self.by_leaf.remove(&id)
+    }
+
+    pub(crate) fn insert_replica(&mut self, id: LeafId, gradient: Tensor, is_repeat: bool) {
+        self.by_leaf.insert(id, gradient);
+        self.repeats.extend(is_repeat.then_some(id));
+    }
+}
+
+/// Adds the gradients of the same parameters, and takes over the others.
+impl AddAssign for Gradients {
+    #[track_caller]
+    fn add_assign(&mut self, other: Self) {
+        self.repeats.extend(other.repeats);
+        for (id, gradient) in other.by_leaf {
+            match self.by_leaf.get_mut(&id) {
+                Some(own) => *own += gradient,
+                None => drop(self.by_leaf.insert(id, gradient)),
+            }
+        }
+    }
+}
+
+impl Tree for Gradients {
+    fn map_tensors(&self, f: &mut dyn FnMut(&Tensor) -> Tensor) -> Self {
+        let by_leaf = self.by_leaf.iter().map(|(&id, gradient)| (id, f(gradient))).collect();
+        Self { by_leaf, repeats: self.repeats.clone() }
+    }
+}

@@ -1,0 +1,82 @@
+//! Tensors with automatic differentiation, on devices that work while your code runs ahead.
+//!
+//! ```
+//! use cantus::prelude::*;
+//!
+//! #[derive(Module)]
+//! struct Mlp {
+//!     hidden: nn::Linear,
+//!     out: nn::Linear,
+//! }
+//!
+//! # fn main() -> Result<()> {
+//! let device = Device::best();
+//! let model = Mlp { hidden: nn::Linear::new(2, 16, &device)?, out: nn::Linear::new(16, 2, &device)? };
+//! let x = Tensor::new([[0f32, 0.], [0., 1.], [1., 0.], [1., 1.]], &device);
+//! let labels = Tensor::new([0, 1, 1, 0], &device);
+//!
+//! let mut optimizer = optim::AdamW::new(model.params(), 0.05);
+//! for _ in 0..100 {
+//!     let loss = x.apply(&model.hidden).relu().apply(&model.out).cross_entropy(&labels);
+//!     optimizer.step(&loss.backward()?)?; // queued, like everything before it
+//! }
+//! let guesses = no_grad(|| x.apply(&model.hidden).relu().apply(&model.out).argmax(-1));
+//! assert_eq!(guesses.to_vec::<i64>()?, [0, 1, 1, 0]); // waits for this value only
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Start with [`Tensor`]. Names and results follow PyTorch. Ops neither panic nor return `Result`: one
+//! that cannot run gives a failed tensor, and whatever looks at that tensor returns the [`Error`].
+
+#![forbid(unsafe_code)]
+
+// So that the derive's paths also resolve inside this crate.
+extern crate self as cantus;
+
+#[macro_use]
+mod example;
+
+pub mod args;
+mod device;
+mod generator;
+mod gradients;
+pub mod graph;
+mod module;
+pub mod nn;
+pub mod optim;
+pub mod options;
+mod parallel;
+mod param;
+pub mod stablehlo;
+mod tensor;
+pub mod transform;
+
+pub use cantus_derive::Module;
+pub use cantus_runtime::{
+    DType, Data, Element, Elements, ElementsMut, Error, ErrorKind, MemoryStats, Reading, Result,
+    Scalar, bf16, c64, c128, f16,
+};
+pub use device::{Device, Permit, set_threads, threads};
+pub use generator::{Generator, manual_seed};
+pub use gradients::{GradId, Gradients, HasGrad};
+pub use module::{Forward, Module};
+pub use parallel::DataParallel;
+pub use param::Param;
+pub use tensor::{CustomOp, Tensor};
+
+/// All that a typical program needs: `use cantus::prelude::*;`.
+pub mod prelude {
+    pub use crate::args::{Ellipsis, NewAxis, keep, span};
+    pub use crate::optim::Optimizer;
+    pub use crate::options::*;
+    pub use crate::transform::{
+        checkpoint, grad, grad_at, gradcheck, gradcheck_with, hessian, hvp, jacobian,
+        jacobian_forward, jvp, no_grad, no_grad_async, value_and_grad, value_and_grad_at, vjp,
+        vmap, vmap_at, vmap_with,
+    };
+    pub use crate::{
+        DType, DataParallel, Device, Forward, Generator, Gradients, Module, Param, Result, Tensor,
+        manual_seed, nn, optim,
+    };
+}

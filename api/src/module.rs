@@ -1,0 +1,180 @@
+//! Trees of parameters.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use crate::tensor::serve;
+use crate::{DType, Device, Generator, Param, Result, Tensor};
+
+/// Something that holds [`Param`]s. Derive it.
+///
+/// ```
+/// # use cantus::prelude::*;
+/// #[derive(Module, Clone)]
+/// struct Net {
+///     layers: Vec<nn::Linear>,
+///     #[module(rename = "head")]
+///     out: Option<nn::Linear>,
+///     width: usize,
+///     #[module(skip)]
+///     mask: Tensor,
+/// }
+///
+/// let layer = || nn::Linear::new(2, 2, &Device::cpu(0));
+/// let net = Net { layers: vec![layer()?], out: Some(layer()?), width: 2, mask: Tensor::from(true) };
+/// let names: Vec<String> = net.named_params().into_iter().map(|(name, _)| name).collect();
+/// assert_eq!(names, ["layers.0.weight", "layers.0.bias", "head.weight", "head.bias"]);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+///
+/// Numbers and strings are passed over. Any other field must be a module or be marked `skip`, so that
+/// no parameter is left out by accident. Cloning a module shares its parameters; see
+/// [`deep_copy`](Self::deep_copy).
+#[diagnostic::on_unimplemented(
+    note = "derive `Module` for it, hold a tensor in a `Param`, or mark the field `#[module(skip)]`"
+)]
+pub trait Module {
+    /// Calls `visitor` with every parameter and buffer, named by its path below `path`.
+    fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param));
+
+    /// Calls `visitor` with every parameter and buffer, which it may replace.
+    fn visit_mut(&mut self, visitor: &mut dyn FnMut(&mut Param));
+
+    /// Tells every part whether it is being trained or evaluated.
+    fn set_training(&mut self, training: bool);
+
+    /// Its parameters, frozen ones too, without buffers. A tied one is listed once.
+    fn params(&self) -> Vec<Param> {
+        self.named_params().into_iter().map(|(_, param)| param).collect()
+    }
+
+    /// [`params`](Self::params), with names like `layers.0.weight`.
+    fn named_params(&self) -> Vec<(String, Param)> {
+        distinct(self, |param| !param.is_buffer())
+    }
+
+    /// Its buffers, with their names.
+    fn named_buffers(&self) -> Vec<(String, Param)> {
+        distinct(self, Param::is_buffer)
+    }
+
+    /// A copy with parameters of its own, tied among themselves as these are.
+    #[track_caller]
+    fn deep_copy(&self) -> Result<Self>
+    where
+        Self: Clone,
+    {
+        let mut copy = self.clone();
+        serve("deep_copy", &[], || replace(&mut copy, |param| Some(param.tensor())))?;
+        Ok(copy)
+    }
+
+    /// Moves its parameters and buffers to `device`. Those that move are new cells, so make the
+    /// optimizer afterwards.
+    #[track_caller]
+    fn move_to(&mut self, device: &Device) -> Result<()> {
+        let moved = |param: &Param| (param.device() != *device).then(|| param.tensor().to(device));
+        serve("move_to", &[], || replace(self, moved))
+    }
+}
+
+fn distinct(module: &(impl Module + ?Sized), wanted: fn(&Param) -> bool) -> Vec<(String, Param)> {
+    let (mut found, mut seen) = (Vec::new(), HashSet::new());
+    module.visit("", &mut |name, param| {
+        if wanted(param) && seen.insert(param.id()) {
+            found.push((name.to_owned(), param.clone()));
+        }
+    });
+    found
+}
+
+/// Gives new cells to the parameters that `value` has a value for, keeping ties. On `Err` the module
+/// is as it was.
+fn replace(
+    module: &mut (impl Module + ?Sized),
+    value: impl Fn(&Param) -> Option<Tensor>,
+) -> Result<()> {
+    let mut cells = HashMap::new();
+    for (_, param) in distinct(module, |_| true) {
+        if let Some(value) = value(&param) {
+            cells.insert(param.id(), param.like(&value)?);
+        }
+    }
+    module.visit_mut(&mut |param| {
+        if let Some(cell) = cells.get(&param.id()) {
+            *param = cell.clone();
+        }
+    });
+    Ok(())
+}
+
+/// A layer, or any function, from one tensor to another. See [`Tensor::apply`].
+pub trait Forward {
+    /// Its output for `x`.
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Tensor;
+}
+
+impl<F: Fn(&Tensor) -> Tensor> Forward for F {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        self(x)
+    }
+}
+
+impl Module for Param {
+    fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param)) {
+        visitor(path, self);
+    }
+
+    fn visit_mut(&mut self, visitor: &mut dyn FnMut(&mut Param)) {
+        visitor(self);
+    }
+
+    fn set_training(&mut self, _: bool) {}
+}
+
+fn child(path: &str, name: impl std::fmt::Display) -> String {
+    if path.is_empty() { name.to_string() } else { format!("{path}.{name}") }
+}
+
+/// Implements `Module` from the paths and parts of a container, and from its mutable parts.
+macro_rules! containers {
+    ($([$($generics:tt)*] $type:ty, |$this:ident, $path:pat_param| $named:expr, $parts:expr;)*) => {$(
+        impl<$($generics)*> Module for $type {
+            fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param)) {
+                let ($this, $path) = (self, path);
+                $named.for_each(|(path, part)| part.visit(&path, visitor));
+            }
+
+            fn visit_mut(&mut self, visitor: &mut dyn FnMut(&mut Param)) {
+                let $this = self;
+                $parts.for_each(|part| part.visit_mut(visitor));
+            }
+
+            fn set_training(&mut self, training: bool) {
+                let $this = self;
+                $parts.for_each(|part| part.set_training(training));
+            }
+        }
+    )*};
+}
+
+containers! {
+    [M: Module] Vec<M>, |list, path| list.iter().enumerate().map(|(i, part)| (child(path, i), part)), list.iter_mut();
+    [M: Module, const N: usize] [M; N], |list, path| list.iter().enumerate().map(|(i, part)| (child(path, i), part)), list.iter_mut();
+    [K: std::fmt::Display, M: Module] BTreeMap<K, M>, |map, path| map.iter().map(|(key, part)| (child(path, key), part)), map.values_mut();
+    [M: Module] Option<M>, |option, path| option.iter().map(|part| (path, part)), option.iter_mut();
+    [M: Module + ?Sized] Box<M>, |boxed, path| std::iter::once((path, &**boxed)), std::iter::once(&mut **boxed);
+}
+
+macro_rules! plain {
+    ($($type:ty),*) => {$(
+        impl Module for $type {
+            fn visit(&self, _: &str, _: &mut dyn FnMut(&str, &Param)) {}
+            fn visit_mut(&mut self, _: &mut dyn FnMut(&mut Param)) {}
+            fn set_training(&mut self, _: bool) {}
+        }
+    )*};
+}
+
+plain!(bool, char, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, f32, f64);
+plain!(String, &str, DType, Device, Generator);

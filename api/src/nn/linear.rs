@@ -1,0 +1,47 @@
+//! The fully connected layer.
+
+use crate::args::Creation;
+use crate::tensor::serve;
+use crate::{Forward, Module, Param, Result, Tensor};
+
+/// `x · weightᵀ + bias`, over the last axis.
+///
+/// ```
+/// # use cantus::prelude::*;
+/// let cpu = Device::cpu(0);
+/// let layer = nn::Linear::new(3, 5, &cpu)?;
+/// assert_eq!(Tensor::ones([7, 3], &cpu).apply(&layer).shape()?, [7, 5]);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[derive(Module, Clone, Debug)]
+pub struct Linear {
+    /// Of shape `[outputs, inputs]`.
+    pub weight: Param,
+    /// Of shape `[outputs]`.
+    pub bias: Option<Param>,
+}
+
+impl Linear {
+    /// A layer whose weight and bias are uniform within `1 / √inputs`.
+    #[track_caller]
+    pub fn new(inputs: usize, outputs: usize, creation: impl Into<Creation>) -> Result<Self> {
+        let creation = creation.into();
+        let bound = if inputs == 0 { 0.0 } else { (inputs as f64).sqrt().recip() };
+        let param = |shape: &[usize]| Param::new(Tensor::uniform(shape, -bound..bound, &creation));
+        serve("Linear::new", &[], || {
+            Ok(Self { weight: param(&[outputs, inputs])?, bias: Some(param(&[outputs])?) })
+        })
+    }
+
+    /// The same layer with no bias.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+}
+
+impl Forward for Linear {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        x.linear(&self.weight.tensor(), self.bias.as_ref().map(Param::tensor).as_ref())
+    }
+}

@@ -1,0 +1,169 @@
+//! Data parallelism: a replica of the model on each device, and a share of each batch.
+
+use cantus_runtime::{Call, bail, ensure};
+
+use crate::tensor::serve;
+use crate::{Device, Gradients, Module, Param, Result, Tensor};
+
+/// Trains one model on several devices.
+///
+/// Every replica gets the same summed gradients and its own optimizer state, so the replicas stay
+/// bit-identical. A step changes all of them or none.
+///
+/// ```
+/// # use cantus::prelude::*;
+/// let devices = [Device::cpu(0), Device::cpu(1)];
+/// let model = DataParallel::new(nn::Linear::new(4, 3, &devices[0])?, &devices)?;
+/// let mut optimizer = optim::Sgd::new(model.params(), 0.1);
+///
+/// let (x, labels) = (Tensor::randn([5, 4], &devices[0]), Tensor::from([0, 1, 2, 1, 0]));
+/// let (loss, gradients) = model.backward([&x, &labels], |net, [x, labels]| net.forward(x).cross_entropy(labels))?;
+/// optimizer.step(&gradients)?;
+/// assert!(loss.item::<f32>()? > 0.0);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+pub struct DataParallel<M> {
+    replicas: Vec<Replica<M>>,
+}
+
+struct Replica<M> {
+    module: M,
+    device: Device,
+    /// In the same order on every replica.
+    params: Vec<Param>,
+}
+
+impl<M: Module> DataParallel<M> {
+    /// Moves `module` to the first device, and copies it to the others.
+    #[track_caller]
+    pub fn new(module: M, devices: &[Device]) -> Result<Self>
+    where
+        M: Clone,
+    {
+        serve("DataParallel::new", &[], || {
+            ensure!(!devices.is_empty(), Argument, "at least one device is needed");
+            let replica = |(position, device): (usize, &Device)| {
+                let mut module = if position == 0 { module.clone() } else { module.deep_copy()? };
+                module.move_to(device)?;
+                Ok(Replica { params: module.params(), module, device: device.clone() })
+            };
+            Ok(Self { replicas: devices.iter().enumerate().map(replica).collect::<Result<_>>()? })
+        })
+    }
+
+    /// The replica on the first device, for evaluating or saving.
+    pub fn module(&self) -> &M {
+        &self.replicas[0].module
+    }
+
+    /// Every replica, in the order of the devices.
+    pub fn replicas(&self) -> impl Iterator<Item = &M> {
+        self.replicas.iter().map(|replica| &replica.module)
+    }
+
+    /// The parameters of all replicas, for the optimizer.
+    pub fn params(&self) -> Vec<Param> {
+        self.replicas.iter().flat_map(|replica| replica.params.clone()).collect()
+    }
+
+    /// Tells every replica whether it is being trained or evaluated.
+    pub fn set_training(&mut self, training: bool) {
+        self.replicas.iter_mut().for_each(|replica| replica.module.set_training(training));
+    }
+
+    /// Runs each replica on its share of the first axis of `batch`, and joins the results on the first
+    /// device. It is for inference; train with [`backward`](Self::backward).
+    #[track_caller]
+    pub fn forward<const N: usize>(
+        &self,
+        batch: [&Tensor; N],
+        run: impl Fn(&M, [&Tensor; N]) -> Tensor,
+    ) -> Tensor {
+        Tensor(serve("DataParallel::forward", &batch, || {
+            let output = |(replica, _, share): (&Replica<M>, f64, [Tensor; N])| {
+                let output = Call::suspend(|| {
+                    crate::transform::no_grad(|| run(&replica.module, share.each_ref()))
+                });
+                output.to(&self.replicas[0].device)
+            };
+            Tensor::cat(&self.shares(batch)?.into_iter().map(output).collect::<Vec<_>>(), 0).0
+        }))
+    }
+
+    /// The loss of the whole batch and its gradients, for every replica.
+    ///
+    /// `loss` gets a replica and its share of the first axis of `batch`, and must return the mean over
+    /// those examples. The shares' losses are weighted by their sizes, so the batch need not divide
+    /// evenly, and may have fewer examples than there are devices.
+    #[track_caller]
+    pub fn backward<const N: usize>(
+        &self,
+        batch: [&Tensor; N],
+        loss: impl Fn(&M, [&Tensor; N]) -> Tensor,
+    ) -> Result<(Tensor, Gradients)> {
+        serve("DataParallel::backward", &batch, || {
+            let (mut losses, mut gradients) = (Vec::new(), Gradients::new());
+            for (replica, weight, share) in self.shares(batch)? {
+                let loss = Call::suspend(|| loss(&replica.module, share.each_ref())) * weight;
+                gradients += loss.backward()?;
+                losses.push(loss.detach());
+            }
+            self.all_reduce(&mut gradients);
+            let first = &self.replicas[0].device;
+            let total = losses.iter().map(|loss| loss.to(first)).reduce(|sum, loss| sum + loss);
+            Ok((total.unwrap_or_else(|| Tensor::zeros((), first)), gradients))
+        })
+    }
+
+    /// Each replica that has examples, with their fraction of the batch, and the examples.
+    fn shares<const N: usize>(&self, batch: [&Tensor; N]) -> Result<Vec<Share<'_, M, N>>> {
+        let Some(first) = batch.first() else {
+            bail!(Argument, "a batch needs at least one tensor")
+        };
+        let (examples, count) = (first.dim(0)?, self.replicas.len());
+        ensure!(examples > 0, Shape, "the batch is empty");
+        for tensor in batch {
+            ensure!(
+                tensor.dim(0)? == examples,
+                Shape,
+                "the tensors of a batch must have one length"
+            );
+        }
+        let start =
+            |position: usize| position * (examples / count) + position.min(examples % count);
+        let share = |(position, replica)| {
+            let (replica, len): (&Replica<M>, _) = (replica, start(position + 1) - start(position));
+            let tensors =
+                batch.map(|tensor| tensor.narrow(0, start(position), len).to(&replica.device));
+            (replica, len as f64 / examples as f64, tensors)
+        };
+        Ok(self.replicas.iter().enumerate().take(examples).map(share).collect())
+    }
+
+    /// Sums each parameter's gradients on one replica, in a fixed order, and hands the sum to all. That
+    /// replica is the one that has had the least to sum so far.
+    fn all_reduce(&self, gradients: &mut Gradients) {
+        let mut summed = vec![0; self.replicas.len()];
+        for (position, param) in self.replicas[0].params.iter().enumerate() {
+            let idlest = (0..summed.len()).min_by_key(|&replica| summed[replica]).unwrap_or(0);
+            summed[idlest] += param.shape().iter().product::<usize>();
+            let owner = &self.replicas[idlest].device;
+            let parts = self
+                .replicas
+                .iter()
+                .filter_map(|replica| gradients.take(replica.params[position].id()));
+            let Some(sum) = parts.map(|part| part.to(owner)).reduce(|sum, part| sum + part) else {
+                continue;
+            };
+            for (turn, replica) in self.replicas.iter().enumerate() {
+                gradients.insert_replica(
+                    replica.params[position].id(),
+                    sum.to(&replica.device),
+                    turn > 0,
+                );
+            }
+        }
+    }
+}
+
+type Share<'a, M, const N: usize> = (&'a Replica<M>, f64, [Tensor; N]);

@@ -1,0 +1,117 @@
+//! Activation functions. Where a branch is chosen by a mask, the other branch is fed harmless values,
+//! so that no infinity turns its zero gradient into NaN.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use super::composed;
+use crate::Tensor;
+use crate::args::{Int, keep};
+
+/// # Activations
+impl Tensor {
+    /// `relu(x)²`.
+    #[doc = example!([-1.0, 3.0].relu2() => [0.0, 9.0])]
+    #[track_caller]
+    pub fn relu2(&self) -> Self {
+        composed("relu2", [self], |[x]| Ok(x.relu().square()))
+    }
+
+    /// `min(relu(x), 6)`.
+    #[doc = example!([-1.0, 3.0, 8.0].relu6() => [0.0, 3.0, 6.0])]
+    #[track_caller]
+    pub fn relu6(&self) -> Self {
+        composed("relu6", [self], |[x]| Ok(x.ge(6).if_else(6, x.relu())))
+    }
+
+    /// `x` where it is positive, else `slope * x`.
+    #[doc = example!([-1.0, 3.0].leaky_relu(0.01) => [-0.01, 3.0])]
+    #[track_caller]
+    pub fn leaky_relu(&self, slope: f64) -> Self {
+        composed("leaky_relu", [self], |[x]| x.widened(|x| Ok(x.gt(0).if_else(x, x * slope))))
+    }
+
+    /// `x` where it is positive, else `alpha * (exp(x) - 1)`.
+    #[doc = example!([-1.0, 3.0].elu(1.0) => [-0.632, 3.0])]
+    #[track_caller]
+    pub fn elu(&self, alpha: f64) -> Self {
+        composed("elu", [self], |[x]| {
+            x.widened(|x| {
+                let positive = x.gt(0);
+                Ok(positive.if_else(x, positive.if_else(0, x).expm1() * alpha))
+            })
+        })
+    }
+
+    /// `x * sigmoid(x)`.
+    #[doc = example!([1.0].silu() => [0.731])]
+    #[track_caller]
+    pub fn silu(&self) -> Self {
+        composed("silu", [self], |[x]| x.widened(|x| Ok(x.sigmoid() * x)))
+    }
+
+    /// `log(1 + exp(x))`, and `x` itself above 20.
+    #[doc = example!([0.0, 30.0].softplus() => [0.693, 30.0])]
+    #[track_caller]
+    pub fn softplus(&self) -> Self {
+        composed("softplus", [self], |[x]| {
+            x.widened(|x| {
+                let large = x.gt(20);
+                Ok(large.if_else(x, large.if_else(0, x).exp().log1p()))
+            })
+        })
+    }
+
+    /// `x * tanh(softplus(x))`.
+    #[doc = example!([1.0].mish() => [0.865])]
+    #[track_caller]
+    pub fn mish(&self) -> Self {
+        composed("mish", [self], |[x]| x.widened(|x| Ok(x.softplus().tanh() * x)))
+    }
+
+    /// `x` times the normal distribution function of `x`.
+    #[doc = example!([1.0].gelu() => [0.841])]
+    #[track_caller]
+    pub fn gelu(&self) -> Self {
+        composed("gelu", [self], |[x]| x.widened(|x| Ok(((x * FRAC_1_SQRT_2).erf() + 1) * 0.5 * x)))
+    }
+
+    /// [`gelu`](Self::gelu) in its approximation by `tanh`, which GPT-2 uses.
+    #[doc = example!([1.0].gelu_tanh() => [0.841])]
+    #[track_caller]
+    pub fn gelu_tanh(&self) -> Self {
+        composed("gelu_tanh", [self], |[x]| {
+            x.widened(|x| {
+                let inner = (x.square() * 0.044715 + 1) * x * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
+                Ok((inner.tanh() + 1) * 0.5 * x)
+            })
+        })
+    }
+
+    /// `exp(x)`, scaled to sum to one along an axis.
+    #[doc = example!([0.0, 1.0].softmax(-1) => [0.269, 0.731])]
+    #[track_caller]
+    pub fn softmax(&self, axis: impl Int) -> Self {
+        composed("softmax", [self], |[x]| {
+            let axis = x.axis(axis)?;
+            x.widened(|x| {
+                let powers = (x - x.peak(&[axis])).exp();
+                let total = powers.sum(keep(axis));
+                Ok(powers / total)
+            })
+        })
+    }
+
+    /// The logarithm of [`softmax`](Self::softmax), without its underflow.
+    #[doc = example!([0.0, 1.0].log_softmax(-1) => [-1.313, -0.313])]
+    #[track_caller]
+    pub fn log_softmax(&self, axis: impl Int) -> Self {
+        composed("log_softmax", [self], |[x]| {
+            let axis = x.axis(axis)?;
+            x.widened(|x| {
+                let shifted = x - x.peak(&[axis]);
+                let total = shifted.exp().sum(keep(axis));
+                Ok(shifted - total.log())
+            })
+        })
+    }
+}

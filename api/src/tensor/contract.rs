@@ -1,0 +1,113 @@
+//! Products that sum over axes. They all lower through [`contract`].
+
+use cantus_autograd::Value;
+use cantus_runtime::{Shape, bail, ensure};
+
+use super::{broadcast_shapes, composed, expand, primitive};
+use crate::args::{Ints, distinct_axes};
+use crate::{Result, Tensor};
+
+fn lengths(x: &Value, axes: &[usize]) -> Shape {
+    axes.iter().map(|&axis| x.shape()[axis]).collect()
+}
+
+fn as_matrices(x: Value, batch: &[usize], rows: &[usize], columns: &[usize]) -> Result<Value> {
+    let mut shape = lengths(&x, batch);
+    shape.extend([rows, columns].map(|axes| lengths(&x, axes).iter().product()));
+    x.permute(&batch.iter().chain(rows).chain(columns).copied().collect::<Shape>())?.reshape(&shape)
+}
+
+/// Multiplies `a` and `b`, matching the `batch` axes of each and summing over the `summed` ones. The
+/// result has the batch axes, then the other axes of `a`, then those of `b`. No axis may be named twice.
+pub(crate) fn contract(
+    a: Value,
+    b: Value,
+    batch: [&[usize]; 2],
+    summed: [&[usize]; 2],
+) -> Result<Value> {
+    for [of_a, of_b] in [batch, summed] {
+        let (own, other) = (lengths(&a, of_a), lengths(&b, of_b));
+        ensure!(
+            own == other,
+            Shape,
+            "the matched axes have lengths {own:?} on the left and {other:?} on the right"
+        );
+    }
+    let [free_a, free_b] = [(&a, 0), (&b, 1)].map(|(x, side)| -> Shape {
+        (0..x.rank())
+            .filter(|axis| !batch[side].contains(axis) && !summed[side].contains(axis))
+            .collect()
+    });
+    let mut shape = lengths(&a, batch[0]);
+    shape.extend(lengths(&a, &free_a).into_iter().chain(lengths(&b, &free_b)));
+    let a = as_matrices(a, batch[0], &free_a, summed[0])?;
+    a.matmul(as_matrices(b, batch[1], summed[1], &free_b)?)?.reshape(&shape)
+}
+
+/// # Products
+///
+/// Both sides must have one dtype. Half types accumulate in `f32`.
+impl Tensor {
+    /// The matrix product over the last two axes, as in NumPy: leading axes broadcast, and a vector
+    /// counts as a row on the left and as a column on the right.
+    #[doc = example!([[1, 2], [3, 4]].matmul(&Tensor::from([1, 1])) => [3, 7])]
+    #[track_caller]
+    pub fn matmul(&self, other: &Self) -> Self {
+        primitive("matmul", [self, other], |[a, b]| match (a.rank(), b.rank()) {
+            (0, _) | (_, 0) => {
+                bail!(Shape, "a matrix product needs at least one axis on each side")
+            }
+            (left, right) if left == 1 || right <= 2 => contract(
+                a.value(),
+                b.value(),
+                [&[], &[]],
+                [&[left - 1], &[right.saturating_sub(2)]],
+            ),
+            (left, right) => {
+                let mut leading = Shape::from_slice(&a.shape()[..left - 2]);
+                broadcast_shapes(&mut leading, &b.shape()[..right - 2])?;
+                let [a, b] = [a, b]
+                    .map(|x| expand(x.value(), &[&leading, &x.shape()[x.rank() - 2..]].concat()));
+                let batch: Shape = (0..leading.len()).collect();
+                contract(a?, b?, [&batch, &batch], [&[batch.len() + 1], &[batch.len()]])
+            }
+        })
+    }
+
+    /// `self · weightᵀ + bias`, with `weight` of shape `[out, in]`.
+    #[doc = example!([1, 2].linear(&Tensor::from([[1, 1], [0, 1]]), Some(&Tensor::from([10, 20]))) => [13, 22])]
+    #[track_caller]
+    pub fn linear(&self, weight: &Self, bias: Option<&Self>) -> Self {
+        composed("linear", [self, weight], |[x, weight]| {
+            weight.dims::<2>()?;
+            let mut y =
+                Self(contract(x.value(), weight.value(), [&[], &[]], [&[x.axis(-1)?], &[1]]));
+            if let Some(bias) = bias {
+                x.check_same_dtype(bias.valid()?)?;
+                y += bias;
+            }
+            Ok(y)
+        })
+    }
+
+    /// Every product of an element of this vector and one of the other.
+    #[doc = example!([1, 2].outer(&Tensor::from([3, 4])) => [[3, 4], [6, 8]])]
+    #[track_caller]
+    pub fn outer(&self, other: &Self) -> Self {
+        composed("outer", [self, other], |[a, b]| {
+            ensure!(a.rank() == 1 && b.rank() == 1, Shape, "an outer product needs two vectors");
+            Ok(a.unsqueeze(1) * b)
+        })
+    }
+
+    /// Sums products over `axes` of this tensor and `other_axes` of the other.
+    #[doc = example!([[1, 2], [3, 4]].tensordot(&Tensor::from([1, 1]), 0, 0) => [4, 6])]
+    #[track_caller]
+    pub fn tensordot(&self, other: &Self, axes: impl Ints, other_axes: impl Ints) -> Self {
+        primitive("tensordot", [self, other], |[a, b]| {
+            let of_a = distinct_axes(&axes.to_list(), a.rank())?;
+            let of_b = distinct_axes(&other_axes.to_list(), b.rank())?;
+            contract(a.value(), b.value(), [&[], &[]], [&of_a, &of_b])
+        })
+    }
+}

@@ -1,0 +1,155 @@
+//! The tensor handle. Its ops are in the files beside this one, a family each.
+
+mod activation;
+mod attention;
+mod autograd;
+mod compare;
+mod contract;
+mod conv;
+mod create;
+mod custom;
+mod display;
+mod einsum;
+mod frame;
+mod gather;
+mod index;
+mod join;
+mod loss;
+mod math;
+mod matrix;
+mod norm;
+mod operators;
+mod pointwise;
+mod pool;
+mod random;
+mod read;
+mod reduce;
+mod resample;
+mod shape;
+mod sort;
+mod statistics;
+mod valid;
+
+use cantus_autograd::Value;
+use cantus_runtime::error;
+
+pub(crate) use contract::contract;
+pub use custom::CustomOp;
+pub(crate) use frame::{composed, op, primitive, serve, several};
+pub(crate) use pointwise::{broadcast_shapes, expand};
+pub(crate) use valid::Valid;
+
+use crate::args::Int;
+use crate::{DType, Device, Error, Forward, Result};
+
+/// A handle to an array of numbers on a device. It is cheap to clone, and `Send` and `Sync`.
+///
+/// **Ops return at once.** They are queued on the device, and only reading ([`item`](Self::item),
+/// [`to_vec`](Self::to_vec), [`read`](Self::read), printing) waits, for that value alone.
+///
+/// **Tensors are values.** `x += y` rebinds `x`, and clones and views keep the old value. The buffer is
+/// reused when nobody else holds it.
+///
+/// **Ops do not panic.** One that cannot run gives a failed tensor, and so does every op that uses it.
+/// Whatever looks at a tensor returns the error, which names the op and the line that called it.
+///
+/// ```
+/// # use cantus::prelude::*;
+/// let cpu = Device::cpu(0);
+/// let x = Tensor::new([[1f32, 2.], [3., 4.]], &cpu);
+/// assert_eq!((&x * 2.0 + 1.0).sum(0).to_vec::<f32>()?, [10., 14.]);
+///
+/// let wrong = x.matmul(&Tensor::ones([3, 3], &cpu)).relu();
+/// assert_eq!(wrong.shape().unwrap_err().op(), Some("matmul"));
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use = "ops return a new tensor and change nothing"]
+pub struct Tensor(pub(crate) Result<Value>);
+
+impl Tensor {
+    /// A tensor that has failed with `error`.
+    pub fn failed(error: Error) -> Self {
+        Self(Err(error))
+    }
+
+    /// Lets code that returns a tensor use `?`: an error becomes a failed tensor.
+    ///
+    /// ```
+    /// # use cantus::prelude::*;
+    /// fn merge_heads(x: &Tensor) -> Tensor {
+    ///     Tensor::attempt(|| {
+    ///         let [batch, _, time, _] = x.dims()?;
+    ///         Ok(x.transpose(1, 2).reshape((batch, time, -1)))
+    ///     })
+    /// }
+    /// assert!(merge_heads(&Tensor::from([1, 2])).shape().is_err());
+    /// ```
+    pub fn attempt(body: impl FnOnce() -> Result<Self>) -> Self {
+        body().unwrap_or_else(Self::failed)
+    }
+
+    /// The lengths of its axes. This and the other descriptions never wait, and fail only with errors
+    /// that were known when the ops were called.
+    pub fn shape(&self) -> Result<&[usize]> {
+        Ok(self.valid()?.shape())
+    }
+
+    /// The lengths of its axes, which must number `N`: `let [batch, width] = x.dims()?;`.
+    #[track_caller]
+    pub fn dims<const N: usize>(&self) -> Result<[usize; N]> {
+        op("dims", [self], |[x]| {
+            x.shape().try_into().map_err(|_| error!(Shape, "expected {N} axes, found {}", x.rank()))
+        })
+    }
+
+    /// The length of one axis.
+    #[track_caller]
+    pub fn dim(&self, axis: impl Int) -> Result<usize> {
+        op("dim", [self], |[x]| Ok(x.shape()[x.axis(axis)?]))
+    }
+
+    /// The number of its axes.
+    pub fn rank(&self) -> Result<usize> {
+        Ok(self.valid()?.rank())
+    }
+
+    /// The number of its elements.
+    pub fn numel(&self) -> Result<usize> {
+        Ok(self.valid()?.numel())
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> Result<DType> {
+        Ok(self.valid()?.dtype())
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> Result<Device> {
+        Ok(self.valid()?.device())
+    }
+
+    /// The same values on `device`, copied once they are computed. Gradients flow back the same way.
+    #[doc = example!([1, 2].to(&Device::cpu(1)).to(&cpu) => [1, 2])]
+    #[track_caller]
+    pub fn to(&self, device: &Device) -> Self {
+        primitive("to", [self], |[x]| x.value().to(device.0))
+    }
+
+    /// Runs a layer on it, so that layers chain from left to right.
+    #[doc = example!([-1.0, 2.0].apply(&Tensor::relu) => [0.0, 2.0])]
+    #[track_caller]
+    pub fn apply(&self, layer: &(impl Forward + ?Sized)) -> Self {
+        layer.forward(self)
+    }
+
+    pub(crate) fn of(value: Value) -> Self {
+        Self(Ok(value))
+    }
+}
+
+impl AsRef<Tensor> for Tensor {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}

@@ -1,0 +1,146 @@
+//! Broadcasting and type promotion, which happen here and nowhere else.
+
+use cantus_autograd::{Operand as Term, Value};
+use cantus_runtime::op::ScalarOp;
+use cantus_runtime::{Call, Shape, bail, ensure};
+
+use super::frame::blame;
+use crate::args::Operand;
+use crate::{DType, Result, Scalar, Tensor};
+
+/// Grows `shape` so that `other` broadcasts to it too.
+pub(crate) fn broadcast_shapes(shape: &mut Shape, other: &[usize]) -> Result<()> {
+    let mut pairs = shape.iter().rev().zip(other.iter().rev());
+    let fit = pairs.all(|(&a, &b)| a == b || a == 1 || b == 1);
+    ensure!(fit, Shape, "shapes {shape:?} and {other:?} do not broadcast");
+    if let Some(missing @ 1..) = other.len().checked_sub(shape.len()) {
+        shape.insert_from_slice(0, &other[..missing]);
+    }
+    for (own, &len) in shape.iter_mut().rev().zip(other.iter().rev()) {
+        *own = if *own == 1 { len } else { *own };
+    }
+    Ok(())
+}
+
+/// Broadcasts as NumPy does, adding leading axes where needed.
+pub(crate) fn expand(value: Value, shape: &[usize]) -> Result<Value> {
+    let own = value.shape();
+    let fits = own.len() <= shape.len()
+        && own.iter().rev().zip(shape.iter().rev()).all(|(&a, &b)| a == b || a == 1);
+    ensure!(fits, Shape, "cannot broadcast {own:?} to {shape:?}");
+    let mut raised = Shape::from_elem(1, shape.len() - own.len());
+    raised.extend_from_slice(own);
+    value.reshape(&raised)?.broadcast(shape)
+}
+
+/// PyTorch's rule: tensors with axes decide. Tensors without, and after them numbers, count only when
+/// they are of a higher kind.
+fn result_type(terms: &[Term]) -> DType {
+    let mut tiers = [None::<DType>; 3];
+    for term in terms {
+        let (tier, dtype) = match term {
+            Term::Value(value) => (usize::from(value.rank() == 0), value.dtype()),
+            Term::Constant(number) => (2, number.default_dtype()),
+        };
+        tiers[tier] = Some(tiers[tier].map_or(dtype, |known| known.promote(dtype)));
+    }
+    let defer = |weak: DType, strong: DType| match weak.category() > strong.category() {
+        true if strong.is_float() => strong.to_complex(),
+        true => weak,
+        false => strong,
+    };
+    tiers.into_iter().rev().flatten().reduce(defer).unwrap_or(DType::F32)
+}
+
+/// The dtype that two operands meet in.
+pub(super) fn common_dtype(a: &Operand, b: &Operand) -> Result<DType> {
+    Ok(result_type(&[a.0.clone()?, b.0.clone()?]))
+}
+
+fn tensors_of(terms: &[Term]) -> impl Iterator<Item = &Value> {
+    terms.iter().filter_map(|term| match term {
+        Term::Value(value) => Some(value),
+        Term::Constant(_) => None,
+    })
+}
+
+/// The shape of the result, and the dtype to compute in.
+fn plan(op: ScalarOp, terms: &[Term]) -> Result<(Shape, DType)> {
+    let mut tensors = tensors_of(terms);
+    let Some(first) = tensors.next() else { bail!(Argument, "one operand must be a tensor") };
+    let mut shape = Shape::from_slice(first.shape());
+    for value in tensors {
+        let (own, other) = (first.device(), value.device());
+        ensure!(own == other, Device, "tensors are on {own} and {other}; move one with `.to()`");
+        if !value.shape().iter().eq(&shape) {
+            broadcast_shapes(&mut shape, value.shape())?;
+        }
+    }
+    if op == ScalarOp::Select {
+        ensure!(first.dtype() == DType::Bool, DType, "a mask must be bool, not {}", first.dtype());
+    }
+    let numbers = &terms[usize::from(op == ScalarOp::Select)..];
+    let mut dtype = result_type(numbers);
+    if !dtype.is_inexact() {
+        dtype = exact_dtype(op, dtype, numbers)?;
+    }
+    op.check(dtype)?;
+    Ok((shape, dtype))
+}
+
+/// What integer and `bool` operands need beyond promotion.
+fn exact_dtype(op: ScalarOp, dtype: DType, terms: &[Term]) -> Result<DType> {
+    use ScalarOp::*;
+    if op.accepts(DType::F32) && !op.accepts(DType::I64) {
+        return Ok(DType::F32);
+    }
+    if let (Pow, [_, Term::Constant(Scalar::Int(..0))]) = (op, terms) {
+        bail!(Argument, "integers cannot be raised to a negative integer power");
+    }
+    let misfit = terms.iter().find_map(|term| match term {
+        Term::Constant(number) if !number.fits(dtype) => Some(number),
+        _ => None,
+    });
+    match (op, misfit) {
+        // Wrapping the number would compare with something else.
+        (Eq | Ne | Lt | Le, Some(Scalar::Int(_))) if dtype.size() < 8 => Ok(DType::I64),
+        (Eq | Ne | Lt | Le, Some(Scalar::Int(_))) => Ok(DType::F64),
+        (Add | Sub | Mul | And | Or | Xor, _) | (_, None) => Ok(dtype),
+        (_, Some(number)) => bail!(Argument, "{number} does not fit {dtype}"),
+    }
+}
+
+/// Applies a scalar op to operands of any shapes and dtypes.
+#[track_caller]
+pub(super) fn pointwise<const N: usize>(
+    name: &'static str,
+    op: ScalarOp,
+    operands: [Operand; N],
+) -> Tensor {
+    if let Some(Err(error)) = operands.iter().map(|operand| &operand.0).find(|term| term.is_err()) {
+        return Tensor::failed(error.clone());
+    }
+    let mut terms = operands.map(|operand| operand.0.unwrap_or(Term::Constant(Scalar::Int(0))));
+    let (call, is_inner) = (Call::current_or(name), Call::is_serving());
+    let fail = |error, terms: &[Term]| {
+        if is_inner { error } else { blame(error, call, &mut tensors_of(terms)) }
+    };
+    Tensor(call.serve(|| {
+        let dtype = align(op, &mut terms).map_err(|error| fail(error, &terms))?;
+        Value::pointwise(op, dtype, terms).map_err(|error| fail(error, &[]))
+    }))
+}
+
+/// Brings the operands to one shape and dtype, and returns that dtype.
+fn align(op: ScalarOp, terms: &mut [Term]) -> Result<DType> {
+    let (shape, dtype) = plan(op, terms)?;
+    for (position, term) in terms.iter_mut().enumerate() {
+        let dtype = op.operand(position, dtype);
+        if let Term::Value(value) = term
+            && (value.dtype() != dtype || !value.shape().iter().eq(&shape))
+        {
+            *value = expand(value.clone().cast(dtype)?, &shape)?;
+        }
+    }
+    Ok(dtype)
+}

@@ -1,0 +1,58 @@
+//! Getting values out. These are the calls that wait.
+
+use cantus_runtime::ensure;
+
+use super::op;
+use crate::{Element, Reading, Result, Tensor};
+
+/// # Reading
+///
+/// A read waits for this tensor alone, and reports any failure among the ops that it depends on.
+impl Tensor {
+    /// Starts to read the values. The result is a `Send + 'static` future for any executor, and can
+    /// also be [waited](Reading::wait) for.
+    ///
+    /// ```
+    /// # use cantus::prelude::*;
+    /// async fn largest(x: Tensor) -> Result<Vec<i64>> {
+    ///     x.argmax(-1).read().await?.into_vec()
+    /// }
+    /// ```
+    #[track_caller]
+    pub fn read(&self) -> Reading {
+        op("read", [self], |[x]| Reading::start(x.value().array()?.clone()))
+            .unwrap_or_else(Reading::failed)
+    }
+
+    /// The values in row-major order. `T` must be their type.
+    ///
+    /// ```
+    /// # use cantus::prelude::*;
+    /// assert_eq!(Tensor::from([[1, 2], [3, 4]]).t().to_vec::<i32>()?, [1, 3, 2, 4]);
+    /// # Ok::<(), cantus::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        op("to_vec", [self], |[x]| x.read().wait()?.into_vec())
+    }
+
+    /// The value of a tensor with one element. `T` must be its type.
+    ///
+    /// ```
+    /// # use cantus::prelude::*;
+    /// assert_eq!(Tensor::from([1f32, 2.0]).sum_all().item::<f32>()?, 3.0);
+    /// # Ok::<(), cantus::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn item<T: Element>(&self) -> Result<T> {
+        op("item", [self], |[x]| {
+            ensure!(x.numel() == 1, Shape, "there are {} elements, not one", x.numel());
+            x.read().wait()?.item()
+        })
+    }
+
+    /// Whether the op that makes it has run or failed. It never waits.
+    pub fn is_ready(&self) -> bool {
+        self.0.as_ref().map_or(true, |value| value.storage().is_ready())
+    }
+}

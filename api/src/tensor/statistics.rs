@@ -1,0 +1,141 @@
+//! Reductions that are composed from sums: means, spreads and norms.
+
+use cantus_runtime::ensure;
+
+use super::reduce::Over;
+use super::{Valid, composed};
+use crate::args::{Axes, AxisSet, keep};
+use crate::options::Variance;
+use crate::{DType, Result, Tensor};
+
+/// A power of values that are not negative. The gradient at zero is zero, not infinite.
+fn guarded_power(x: &Tensor, exponent: f64) -> Tensor {
+    let is_zero = x.eq(0);
+    is_zero.if_else(0f64.powf(exponent), is_zero.if_else(1, x).pow(exponent))
+}
+
+/// `|x|²`, which is real.
+fn squared_magnitude(x: &Tensor) -> Result<Tensor> {
+    Ok(if x.dtype()?.is_complex() { x.real().square() + x.imag().square() } else { x.square() })
+}
+
+impl Valid<'_> {
+    /// Runs a reduction of floating-point or complex values, in `f32` for the half types.
+    fn statistic(
+        self,
+        axes: &AxisSet,
+        body: impl FnOnce(Valid<'_>, &Over) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let (dtype, over) = (self.dtype(), Over::new(self, axes)?);
+        ensure!(
+            dtype.is_inexact(),
+            DType,
+            "a floating-point or complex tensor is needed, not {dtype}"
+        );
+        let result = body(self.cast(dtype.widened()).valid()?, &over)?.reshape(&over.shape[..]);
+        Ok(if dtype.is_half() { result.cast(dtype) } else { result })
+    }
+
+    fn variance(self, over: &Over, correction: f64) -> Result<Tensor> {
+        let axes = &over.axes[..];
+        // Measured from one of the values, a constant has a variance of exactly zero.
+        let origin = || axes.iter().fold(self.detach(), |x, &axis| x.narrow(axis, 0, 1));
+        let x = if over.count == 0 { self.tensor() } else { self - origin() };
+        let deviations = &x - x.mean(keep(axes));
+        Ok(squared_magnitude(&deviations)?.sum(axes) / (over.count as f64 - correction).max(0.0))
+    }
+}
+
+/// # Statistics
+impl Tensor {
+    /// The mean, of floating-point or complex values.
+    #[doc = example!([[1.0, 2.0], [3.0, 4.0]].mean(0) => [2.0, 3.0])]
+    #[track_caller]
+    pub fn mean(&self, axes: impl Axes) -> Self {
+        composed("mean", [self], |[x]| {
+            x.statistic(&axes.to_set(), |x, over| Ok(x.sum(keep(&over.axes[..])) / over.count))
+        })
+    }
+
+    /// The mean of all elements: `mean(..)`.
+    #[doc = example!([[1.0, 2.0], [3.0, 4.0]].mean_all() => 2.5)]
+    #[track_caller]
+    pub fn mean_all(&self) -> Self {
+        self.mean(..)
+    }
+
+    /// The unbiased variance.
+    #[doc = example!([1.0, 2.0, 3.0].var(..) => 1.0)]
+    #[track_caller]
+    pub fn var(&self, axes: impl Axes) -> Self {
+        self.var_with(axes, Variance::new())
+    }
+
+    /// The variance.
+    #[doc = example!([1.0, 3.0].var_with(0, Variance::new().correction(0.0)) => 1.0)]
+    #[track_caller]
+    pub fn var_with(&self, axes: impl Axes, options: Variance) -> Self {
+        composed("var", [self], |[x]| {
+            x.statistic(&axes.to_set(), |x, over| x.variance(over, options.correction))
+        })
+    }
+
+    /// The root of the unbiased variance. For constant values its gradient is zero.
+    #[doc = example!([1.0, 3.0, 5.0].std(..) => 2.0)]
+    #[track_caller]
+    pub fn std(&self, axes: impl Axes) -> Self {
+        self.std_with(axes, Variance::new())
+    }
+
+    /// The standard deviation.
+    #[doc = example!([1.0, 5.0].std_with(0, Variance::new().correction(0.0)) => 2.0)]
+    #[track_caller]
+    pub fn std_with(&self, axes: impl Axes, options: Variance) -> Self {
+        composed("std", [self], |[x]| {
+            x.statistic(&axes.to_set(), |x, over| {
+                Ok(guarded_power(&x.variance(over, options.correction)?, 0.5))
+            })
+        })
+    }
+
+    /// The Euclidean norm. At zero its gradient is zero.
+    #[doc = example!([3.0, 4.0].norm(..) => 5.0)]
+    #[track_caller]
+    pub fn norm(&self, axes: impl Axes) -> Self {
+        self.norm_with(axes, 2.0)
+    }
+
+    /// The vector norm of any order. Infinity gives the largest magnitude, and zero counts the
+    /// elements that are not zero.
+    #[doc = example!([3.0, -4.0].norm_with(.., 1.0) => 7.0)]
+    #[track_caller]
+    pub fn norm_with(&self, axes: impl Axes, order: f64) -> Self {
+        composed("norm", [self], |[x]| {
+            x.statistic(&axes.to_set(), |x, over| {
+                let axes = &over.axes[..];
+                Ok(match order {
+                    2.0 => guarded_power(&squared_magnitude(&x)?.sum(axes), 0.5),
+                    1.0 => x.abs().sum(axes),
+                    0.0 => x.isnan().if_else(1, x.abs().sign()).sum(axes),
+                    f64::INFINITY => x.abs().amax(axes),
+                    f64::NEG_INFINITY => x.abs().amin(axes),
+                    _ => guarded_power(&guarded_power(&x.abs(), order).sum(axes), order.recip()),
+                })
+            })
+        })
+    }
+
+    /// `log(sum(exp(x)))`, without overflow.
+    #[doc = example!([1000.0, 1000.0].logsumexp(0) => 1000.693)]
+    #[track_caller]
+    pub fn logsumexp(&self, axes: impl Axes) -> Self {
+        composed("logsumexp", [self], |[x]| {
+            let floats = if x.dtype().is_inexact() { x.tensor() } else { x.cast(DType::F32) };
+            floats.valid()?.statistic(&axes.to_set(), |x, over| {
+                let peak = x.real().valid()?.peak(&over.axes);
+                let shift = peak.isinf().if_else(0, &peak);
+                Ok((x - &shift).exp().sum(keep(&over.axes[..])).log() + shift)
+            })
+        })
+    }
+}

@@ -1,0 +1,54 @@
+//! Transforms of functions: derivatives of any order, batching, and recomputation.
+//!
+//! They nest in any order, and plain [`backward`](crate::Tensor::backward) sees through all of them.
+//! The short forms take a function of one tensor and return another such function. The `_at` forms
+//! take the inputs first, as any [`Tree`] of tensors, and return a `Result`. A closure may return its
+//! tensors or a `Result` of them.
+//!
+//! ```
+//! # use cantus::prelude::*;
+//! let curvature = grad(grad(|x| x.sin()));
+//! let at_each = vmap(curvature)(&Tensor::from([0.0, std::f64::consts::FRAC_PI_2]));
+//! assert_eq!(at_each.to_vec::<f64>()?, [0.0, -1.0]);
+//! # Ok::<(), cantus::Error>(())
+//! ```
+
+mod batch;
+mod forward;
+mod gradcheck;
+mod jacobian;
+mod reverse;
+mod scope;
+mod tree;
+
+pub use batch::{vmap, vmap_at, vmap_with};
+pub use forward::{hvp, jvp};
+pub use gradcheck::{gradcheck, gradcheck_with};
+pub use jacobian::{hessian, jacobian, jacobian_forward};
+pub use reverse::{Pullback, grad, grad_at, value_and_grad, value_and_grad_at, vjp};
+pub use scope::{checkpoint, no_grad, no_grad_async};
+pub use tree::{Differentiable, Outcome, Tree};
+
+use cantus_runtime::Call;
+
+use crate::tensor::serve;
+use crate::{Result, Tensor};
+
+/// Turns a transform at a point into a function, whose errors name the line where it was made.
+#[track_caller]
+fn as_function(
+    name: &'static str,
+    at: impl Fn(&Tensor) -> Result<Tensor>,
+) -> impl Fn(&Tensor) -> Tensor {
+    let call = Call::current_or(name);
+    move |x| {
+        Tensor::attempt(|| {
+            call.serve(|| serve(name, &[x], || at(x))).map_err(|e| e.during(call, [], None))
+        })
+    }
+}
+
+/// Runs the user's closure, whose ops are calls in their own right.
+fn run<O: Outcome>(closure: impl FnOnce() -> O) -> Result<O::Tree> {
+    Call::suspend(closure).into_result()
+}

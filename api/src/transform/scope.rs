@@ -1,0 +1,60 @@
+//! Changing what reverse mode records, for the length of a closure.
+
+use std::sync::Arc;
+
+use cantus_autograd::Scope;
+
+use super::tree::values_of;
+use super::{Outcome, Tree};
+
+/// Runs `f` without recording for reverse mode, which saves the graph's memory.
+///
+/// It holds for this thread. A transform that starts inside still works, and forward mode is not
+/// affected.
+///
+/// ```
+/// # use cantus::prelude::*;
+/// let x = Tensor::from(1.0).requires_grad();
+/// assert!(!no_grad(|| x.exp()).is_tracked());
+/// ```
+pub fn no_grad<T>(f: impl FnOnce() -> T) -> T {
+    Scope::current().without_grad().run(f)
+}
+
+/// [`no_grad`] for a future. The scope is set each time that it is polled, so other tasks on the same
+/// thread are not affected.
+pub async fn no_grad_async<F: Future>(future: F) -> F::Output {
+    let mut future = std::pin::pin!(future);
+    std::future::poll_fn(|context| no_grad(|| future.as_mut().poll(context))).await
+}
+
+/// Runs `f`, and runs it again during the reverse pass instead of keeping its intermediate tensors.
+///
+/// The gradients are the same bits, also for parameters and tensors that `f` captures. The second run
+/// sees the first one's random draws and parameter values, and repeats no [`Param::set`]. To capture a
+/// module, clone it: the clone shares its parameters.
+///
+/// ```
+/// # use cantus::prelude::*;
+/// let cpu = Device::cpu(0);
+/// let layer = nn::Linear::new(4, 4, &cpu)?;
+/// let block = layer.clone();
+/// let y = checkpoint(&Tensor::ones([2, 4], &cpu), move |x| block.forward(x).gelu().dropout(0.1));
+/// assert!(y.sum_all().backward()?.get(&layer.weight).is_some());
+/// # Ok::<(), cantus::Error>(())
+/// ```
+///
+/// [`Param::set`]: crate::Param::set
+pub fn checkpoint<I, O>(inputs: &I, f: impl Fn(&I) -> O + Send + Sync + 'static) -> O
+where
+    I: Tree + Send + Sync + 'static,
+    O: Outcome,
+{
+    let kept = inputs.map_tensors(&mut Clone::clone);
+    let first = Arc::new(f);
+    let again = first.clone();
+    cantus_autograd::checkpoint(
+        || first(inputs),
+        move || values_of(&again(&kept).into_result()?).map(drop),
+    )
+}
