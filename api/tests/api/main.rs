@@ -1,0 +1,14 @@
+//! Tests of the public API's behaviour. Each op's own values and derivatives are checked in
+//! `stress-tests`.
+
+mod autograd;
+mod checkpoint;
+mod custom;
+mod errors;
+mod fixtures;
+mod handles;
+mod modules;
+mod optimizers;
+mod parallel;
+mod pitfalls;
+mod transforms;

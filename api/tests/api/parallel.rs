@@ -1,0 +1,73 @@
+//! Replicas compute what one device does.
+
+use cantus::ErrorKind;
+use cantus::prelude::*;
+
+use crate::fixtures::{Mlp, assert_close, batch, own_device, weights};
+
+fn replicated(count: usize) -> (DataParallel<Mlp>, Vec<Device>) {
+    let devices: Vec<Device> = (0..count).map(|_| own_device()).collect();
+    (DataParallel::new(Mlp::new(&Device::cpu(0)), &devices).unwrap(), devices)
+}
+
+#[test]
+fn replicas_compute_the_gradients_of_one_device_on_even_uneven_and_tiny_batches() {
+    let cpu = Device::cpu(0);
+    let single = Mlp::new(&cpu);
+    for count in 1..=3 {
+        let (model, devices) = replicated(count);
+        for examples in [12, 7, 2, 1] {
+            let batch = batch(examples, 3, &cpu);
+            let expected_loss = single.loss(batch.each_ref());
+            let expected = expected_loss.backward().unwrap();
+            let (loss, gradients) = model.backward(batch.each_ref(), Mlp::loss).unwrap();
+            assert_close(&loss, &expected_loss);
+            assert_close(&gradients.norm(), &expected.norm());
+            for (replica, device) in model.replicas().zip(&devices) {
+                for (param, original) in replica.params().iter().zip(single.params()) {
+                    assert_eq!(gradients.wrt(param).device().unwrap(), *device);
+                    assert_close(&gradients.wrt(param), &expected.wrt(&original));
+                }
+            }
+            assert_close(
+                &model.forward([&batch[0]], |net, [x]| net.logits(x)),
+                &single.logits(&batch[0]),
+            );
+        }
+    }
+}
+
+#[test]
+fn replicas_stay_bit_identical_and_follow_one_device() {
+    let cpu = Device::cpu(0);
+    let (single, (model, _)) = (Mlp::new(&cpu), replicated(3));
+    let (mut alone, mut together) =
+        (optim::AdamW::new(single.params(), 0.01), optim::AdamW::new(model.params(), 0.01));
+    for step in 0..20 {
+        let batch = batch(11, step, &cpu);
+        alone.step(&single.loss(batch.each_ref()).backward().unwrap()).unwrap();
+        together.step(&model.backward(batch.each_ref(), Mlp::loss).unwrap().1).unwrap();
+    }
+    assert!(model.replicas().all(|replica| weights(replica) == weights(model.module())));
+    assert_close(&model.module().hidden.weight.tensor(), &single.hidden.weight.tensor());
+}
+
+#[test]
+fn a_failure_on_one_replica_skips_the_step_on_all_and_names_the_device() {
+    let (model, devices) = replicated(2);
+    let (before, mut optimizer) = (weights(model.module()), optim::Sgd::new(model.params(), 0.1));
+    let ([x, _], labels) = (batch(4, 1, &Device::cpu(0)), Tensor::from([0, 1, 2, 9]));
+    optimizer.step(&model.backward([&x, &labels], Mlp::loss).unwrap().1).unwrap();
+    let error = devices[0].synchronize().unwrap_err();
+    assert!(error.to_string().contains(&devices[1].to_string()), "{error}");
+    assert!(model.replicas().all(|replica| weights(replica) == before));
+}
+
+#[test]
+fn batches_that_cannot_be_shared_are_refused() {
+    let (cpu, (model, _)) = (Device::cpu(0), replicated(2));
+    let kind = |batch: [&Tensor; 2]| model.backward(batch, Mlp::loss).unwrap_err().kind();
+    assert_eq!(kind(batch(0, 1, &cpu).each_ref()), ErrorKind::Shape);
+    assert_eq!(kind([&batch(4, 1, &cpu)[0], &batch(5, 1, &cpu)[1]]), ErrorKind::Shape);
+    assert!(DataParallel::new(Mlp::new(&cpu), &[]).is_err());
+}
