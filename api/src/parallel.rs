@@ -51,7 +51,8 @@ impl<M: Module> DataParallel<M> {
         })
     }
 
-    /// The replica on the first device, for evaluating or saving.
+    /// The replica on the first device, for evaluating or saving. Freezing one of its parameters
+    /// freezes it on all replicas, but [`Param::set`] changes this replica alone.
     pub fn module(&self) -> &M {
         &self.replicas[0].module
     }
@@ -102,6 +103,7 @@ impl<M: Module> DataParallel<M> {
         loss: impl Fn(&M, [&Tensor; N]) -> Tensor,
     ) -> Result<(Tensor, Gradients)> {
         serve("DataParallel::backward", &batch, || {
+            self.freeze_alike();
             let (mut losses, mut gradients) = (Vec::new(), Gradients::new());
             for (replica, weight, share) in self.shares(batch)? {
                 let loss = Call::suspend(|| loss(&replica.module, share.each_ref())) * weight;
@@ -113,6 +115,14 @@ impl<M: Module> DataParallel<M> {
             let total = losses.iter().map(|loss| loss.to(first)).reduce(|sum, loss| sum + loss);
             Ok((total.unwrap_or_else(|| Tensor::zeros((), first)), gradients))
         })
+    }
+
+    fn freeze_alike(&self) {
+        for replica in &self.replicas[1..] {
+            for (param, first) in replica.params.iter().zip(&self.replicas[0].params) {
+                param.set_trainable(first.is_trainable());
+            }
+        }
     }
 
     /// Each replica that has examples, with their fraction of the batch, and the examples.

@@ -49,7 +49,7 @@ impl Update<'_> {
 }
 
 /// Queues `updates`, which all happen unless one of their inputs has failed, memory runs out, or
-/// `condition`, a single `bool`, is false. On `Err` nothing was queued and no handle has changed.
+/// `condition`, a single `bool`, is false. On `Err` no state has changed.
 pub fn commit(updates: Vec<Update<'_>>, condition: Option<&Array>) -> Result<Verdict> {
     let call = Call::current_or("commit");
     if let Some(condition) = condition {

@@ -14,7 +14,7 @@ use crate::job::{BufferPromise, Job, Output, Task};
 use crate::sched::{Job as _, Worker};
 use crate::{
     Allocator, Array, Arrays, Backend, Buffer, Call, Device, Error, Fence, Op, Operand, Result,
-    error, registry,
+    error,
 };
 
 /// Jobs that were launched before a fence.
@@ -153,7 +153,7 @@ impl Executor {
         Ok(buffer)
     }
 
-    /// When memory runs out: drains the work in flight, frees every cache, and tries once more.
+    /// When memory runs out: drains the work in flight, which holds buffers, and tries once more.
     fn allocate(&mut self, allocator: &'static Allocator, bytes: usize) -> Result<Buffer> {
         allocator.allocate(bytes).or_else(|error| {
             if bytes > allocator.stats().limit {
@@ -161,7 +161,6 @@ impl Executor {
             }
             self.fence(Arrays::new(), None);
             self.retire(|fence| Poll::Ready(fence.0.wait().clone()));
-            registry::release_caches();
             allocator.allocate(bytes)
         })
     }

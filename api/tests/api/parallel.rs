@@ -53,6 +53,18 @@ fn replicas_stay_bit_identical_and_follow_one_device() {
 }
 
 #[test]
+fn a_parameter_that_is_frozen_later_is_frozen_on_every_replica() {
+    let (model, _) = replicated(2);
+    let (before, mut optimizer) = (weights(model.module()), optim::Sgd::new(model.params(), 0.1));
+    model.module().hidden.weight.set_trainable(false);
+    let batch = batch(4, 1, &Device::cpu(0));
+    optimizer.step(&model.backward(batch.each_ref(), Mlp::loss).unwrap().1).unwrap();
+    for after in model.replicas().map(weights) {
+        assert!(after[0] == before[0] && after[1] != before[1]);
+    }
+}
+
+#[test]
 fn a_failure_on_one_replica_skips_the_step_on_all_and_names_the_device() {
     let (model, devices) = replicated(2);
     let (before, mut optimizer) = (weights(model.module()), optim::Sgd::new(model.params(), 0.1));

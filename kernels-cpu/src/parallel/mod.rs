@@ -33,12 +33,22 @@ static STARTING: Mutex<()> = Mutex::new(());
 /// that is a valid count, or else the number of cores available.
 pub fn threads() -> usize {
     if THREADS.load(Ordering::Relaxed) == 0 {
-        let asked = std::env::var("CANTUS_THREADS").ok().and_then(|text| text.trim().parse().ok());
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let count = asked.filter(|count| (1..=MOST_THREADS).contains(count)).unwrap_or_else(cores);
+        let count = threads_from_environment().unwrap_or_else(cores);
         let _ = THREADS.compare_exchange(0, count, Ordering::Relaxed, Ordering::Relaxed);
     }
     THREADS.load(Ordering::Relaxed)
+}
+
+/// No call can return this error, since any op may be the first to ask, so it is a warning.
+fn threads_from_environment() -> Option<usize> {
+    let text = std::env::var_os("CANTUS_THREADS").filter(|text| !text.is_empty())?;
+    let count = text.to_str().and_then(|text| text.trim().parse().ok());
+    let count = count.filter(|count| (1..=MOST_THREADS).contains(count));
+    if count.is_none() {
+        eprintln!("cantus: ignoring CANTUS_THREADS={text:?}: it must be from 1 to {MOST_THREADS}");
+    }
+    count
 }
 
 /// Sets [`threads`]. The first large op fixes the count, and another is an error from then on.

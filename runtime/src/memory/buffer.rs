@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::host::{ALIGNMENT, HostMemory};
 use crate::sched::{Pool, Slot};
-use crate::{Element, Error, Memory, MemoryStats, Result, error};
+use crate::{Element, Error, Memory, MemoryStats, Result, error, registry};
 
 /// Where an op's output is published.
 pub(crate) type BufferSlot = Slot<Buffer, Error>;
@@ -29,7 +29,12 @@ impl Allocator {
         if bytes == 0 {
             return Ok(Buffer::empty());
         }
-        let address = self.pool.allocate(bytes).ok_or_else(|| self.exhausted(bytes))?;
+        let retry = || {
+            (bytes <= self.stats().limit).then(registry::release_caches)?;
+            self.pool.allocate(bytes)
+        };
+        let address =
+            self.pool.allocate(bytes).or_else(retry).ok_or_else(|| self.exhausted(bytes))?;
         Ok(Buffer { address, bytes, origin: Origin::Pool(self) })
     }
 
