@@ -65,6 +65,13 @@ pub use parallel::DataParallel;
 pub use param::Param;
 pub use tensor::{CustomOp, Tensor};
 
+/// Runs the code in the README and the guides as doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/derivatives.md")]
+#[doc = include_str!("../../docs/adding-an-op.md")]
+struct Guides;
+
 /// All that a typical program needs: `use cantus::prelude::*;`.
 pub mod prelude {
     pub use crate::args::{Ellipsis, NewAxis, keep, span};
