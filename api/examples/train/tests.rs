@@ -1,0 +1,183 @@
+//! Runs the example on its sample, and on small data sets that are sound or damaged.
+
+use std::fs;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use tempfile::TempDir;
+
+use super::*;
+
+const IMAGES: &str = "train-images-idx3-ubyte";
+const LABELS: &str = "train-labels-idx1-ubyte";
+
+/// The example's stdout, or its error.
+fn run(arguments: &[&str]) -> Result<String, String> {
+    let mut out = Vec::new();
+    let options = Options::parse_from(["train"].iter().chain(arguments));
+    train(&options, &mut out).map_err(|error| error.to_string())?;
+    Ok(String::from_utf8(out).unwrap())
+}
+
+fn idx(shape: &[u32], elements: &[u8]) -> Vec<u8> {
+    let mut bytes = vec![0, 0, 8, shape.len() as u8];
+    bytes.extend(shape.iter().flat_map(|length| length.to_be_bytes()));
+    bytes.extend(elements);
+    bytes
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn pixels(count: u32) -> Vec<u8> {
+    (0..count as usize * PIXELS).map(|at| (at % 251) as u8).collect()
+}
+
+fn classes(count: u32) -> Vec<u8> {
+    (0..count).map(|at| (at % 10) as u8).collect()
+}
+
+/// Four sound files, with `count` records each.
+fn folder(count: u32) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for split in ["train", "t10k"] {
+        let write = |kind, bytes| fs::write(folder.path().join(format!("{split}-{kind}")), bytes);
+        write("images-idx3-ubyte", idx(&[count, 28, 28], &pixels(count))).unwrap();
+        write("labels-idx1-ubyte", idx(&[count], &classes(count))).unwrap();
+    }
+    folder
+}
+
+fn path(folder: &TempDir) -> &str {
+    folder.path().to_str().unwrap()
+}
+
+#[track_caller]
+fn assert_refused(arguments: &[&str], phrases: &[&str]) {
+    let error = run(arguments).unwrap_err();
+    assert_eq!(error.lines().count(), 1, "{error}");
+    for phrase in phrases {
+        assert!(error.contains(phrase), "{error:?} does not say {phrase:?}");
+    }
+}
+
+#[track_caller]
+fn assert_damaged(name: &str, bytes: &[u8], problem: &str) {
+    let folder = folder(3);
+    fs::write(folder.path().join(name), bytes).unwrap();
+    assert_refused(&["--data", path(&folder)], &[name, problem]);
+}
+
+#[test]
+fn one_epoch_on_the_sample_learns() {
+    let out = run(&["--epochs", "1"]).unwrap();
+    let accuracy = out.lines().last().unwrap().strip_prefix("test accuracy: ").unwrap();
+    assert_eq!(accuracy.len(), "0.xxxx".len());
+    assert!(accuracy.parse::<f64>().unwrap() > 0.6, "{out}");
+}
+
+#[test]
+fn the_seed_decides_the_output() {
+    let folder = folder(300);
+    let seeded = |seed| run(&["--data", path(&folder), "--epochs", "2", "--seed", seed]).unwrap();
+    assert_eq!(seeded("1"), seeded("1"));
+    assert_ne!(seeded("1"), seeded("2"));
+}
+
+#[test]
+fn a_last_batch_smaller_than_the_devices_trains_as_on_one_device() {
+    let folder = folder(BATCH as u32 + 1);
+    let last_loss = |devices| {
+        let out = run(&["--data", path(&folder), "--epochs", "2", "--devices", devices]).unwrap();
+        let loss = out.lines().find_map(|line| line.strip_prefix("epoch 2: loss "));
+        loss.unwrap().parse::<f64>().unwrap()
+    };
+    assert!((last_loss("cpu:0") - last_loss("cpu:0,cpu:1,cpu:2")).abs() < 1e-3);
+}
+
+#[test]
+fn either_spelling_is_read_gzipped_or_not_whatever_its_suffix() {
+    let plain = idx(&[3, 28, 28], &pixels(3));
+    let two_members = [gzip(&plain[..100]), gzip(&plain[100..])].concat();
+    for stem in [IMAGES, "train-images.idx3-ubyte"] {
+        for suffix in ["", ".gz"] {
+            for bytes in [&plain, &gzip(&plain), &two_members] {
+                let folder = folder(3);
+                fs::remove_file(folder.path().join(IMAGES)).unwrap();
+                fs::write(folder.path().join(format!("{stem}{suffix}")), bytes).unwrap();
+                let Examples { images, labels } = Dataset::open(folder.path()).unwrap().train;
+                assert_eq!((images, labels), (pixels(3), classes(3)));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_missing_file_or_folder_is_named() {
+    let folder = folder(3);
+    let name = "t10k-labels-idx1-ubyte";
+    fs::remove_file(folder.path().join(name)).unwrap();
+    assert_refused(&["--data", path(&folder)], &[name, "no such file"]);
+    let absent = format!("{}/absent", path(&folder));
+    assert_refused(&["--data", &absent], &[&absent, "no such folder"]);
+}
+
+#[test]
+fn a_file_cut_anywhere_is_refused() {
+    let plain = idx(&[3], &classes(3));
+    for length in 0..plain.len() {
+        assert_damaged(
+            LABELS,
+            &plain[..length],
+            if length < 8 { "cut short" } else { "promises 3" },
+        );
+    }
+    let gzipped = gzip(&plain);
+    for length in 0..gzipped.len() {
+        assert_damaged(LABELS, &gzipped[..length], "cut short");
+    }
+}
+
+#[test]
+fn a_false_count_is_refused() {
+    let huge = idx(&[u32::MAX, 28, 28], &pixels(3));
+    assert_damaged(IMAGES, &huge, "promises 4294967295 records, but it holds 3");
+    assert_damaged(IMAGES, &gzip(&huge), "promises 4294967295 records, but it holds 3");
+    assert_damaged(IMAGES, &idx(&[2, 28, 28], &pixels(3)), "more than the 2 records");
+}
+
+#[test]
+fn a_wrong_checksum_is_refused() {
+    let mut gzipped = gzip(&idx(&[3, 28, 28], &pixels(3)));
+    let checksum = gzipped.len() - 8;
+    gzipped[checksum] ^= 1;
+    assert_damaged(IMAGES, &gzipped, "checksum");
+}
+
+#[test]
+fn another_kind_of_file_is_refused() {
+    assert_damaged(IMAGES, b"<html>Not Found</html>", "not the idx code");
+    assert_damaged(IMAGES, &idx(&[3], &classes(3)), "not the idx code");
+    assert_damaged(IMAGES, &idx(&[3, 14, 56], &pixels(3)), "[14, 56]");
+    assert_damaged(IMAGES, &idx(&[u32::MAX; 3], &[]), "not [28, 28]");
+}
+
+#[test]
+fn labels_must_fit_the_images_and_the_classes() {
+    assert_damaged(LABELS, &idx(&[2], &[0, 1]), "2 labels for the 3 images");
+    assert_damaged(LABELS, &idx(&[3], &[9, 10, 0]), "label 10 at index 1");
+}
+
+#[test]
+fn an_empty_set_is_refused() {
+    assert_refused(&["--data", path(&folder(0))], &[IMAGES, "no records"]);
+}
+
+#[test]
+fn an_unknown_device_is_named() {
+    assert_refused(&["--devices", "cpu:0,tpu:3"], &["unknown device", "tpu:3"]);
+    assert_refused(&["--devices", ""], &["unknown device"]);
+}
