@@ -1,0 +1,69 @@
+//! Times an iteration from its first call until the device has finished all of its work.
+
+use std::time::{Duration, Instant};
+
+use cantus::prelude::*;
+
+const WARM_UPS: usize = 3;
+const MIN_ITERATIONS: usize = 10;
+const MIN_TOTAL: Duration = Duration::from_secs(1);
+
+/// Queues one iteration, and returns its results. They are held until the device has finished, so
+/// no op can be skipped for want of a reader.
+pub type Step = Box<dyn FnMut() -> Result<Vec<Tensor>>>;
+
+/// The median time of at least ten iterations and one second, after three warm-ups.
+pub fn median_seconds(step: &mut Step, device: &Device) -> Result<f64> {
+    for _ in 0..WARM_UPS {
+        time(step, device)?;
+    }
+    let (mut times, mut total) = (Vec::new(), Duration::ZERO);
+    while times.len() < MIN_ITERATIONS || total < MIN_TOTAL {
+        let elapsed = time(step, device)?;
+        total += elapsed;
+        times.push(elapsed);
+    }
+    times.sort();
+    Ok((times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0)
+}
+
+/// Waits for `result` and fails if it did. A failed op does no work and `synchronize` does not
+/// report it, so it would pass for a fast one.
+pub fn check(result: &Tensor) -> Result<()> {
+    // One element carries the error too, and copying them all would flush the caches.
+    let corner = (0..result.rank()?).fold(result.clone(), |view, axis| view.narrow(axis, 0, 1));
+    corner.read().wait().map(drop)
+}
+
+fn time(step: &mut Step, device: &Device) -> Result<Duration> {
+    let start = Instant::now();
+    let results = step()?;
+    device.synchronize()?;
+    let elapsed = start.elapsed();
+    results.iter().try_for_each(check)?;
+    Ok(elapsed)
+}
+
+#[cfg(test)]
+mod tests {
+    use cantus::ErrorKind;
+
+    use super::*;
+
+    fn failure_of(op: fn(&Tensor) -> Tensor) -> ErrorKind {
+        let device = Device::cpu(0);
+        let x = Tensor::new([0i64, 5], &device);
+        let mut step: Step = Box::new(move || Ok(vec![x.clone(), op(&x)]));
+        median_seconds(&mut step, &device).unwrap_err().kind()
+    }
+
+    #[test]
+    fn a_failure_at_the_call_is_not_timed() {
+        assert_eq!(failure_of(|x| x.reshape(3)), ErrorKind::Shape);
+    }
+
+    #[test]
+    fn a_failure_on_the_device_is_not_timed() {
+        assert_eq!(failure_of(|x| x.index_select(0, x)), ErrorKind::Index);
+    }
+}
