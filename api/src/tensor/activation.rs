@@ -36,8 +36,8 @@ impl Tensor {
     pub fn elu(&self, alpha: f64) -> Self {
         composed("elu", [self], |[x]| {
             x.widened(|x| {
-                let positive = x.gt(0);
-                Ok(positive.if_else(x, positive.if_else(0, x).expm1() * alpha))
+                let curved = x.le(0);
+                Ok(curved.if_else(curved.if_else(x, 0).expm1() * alpha, x))
             })
         })
     }

@@ -74,14 +74,14 @@ impl Tensor {
         })
     }
 
-    /// `self · weightᵀ + bias`, with `weight` of shape `[out, in]`.
+    /// `self · weightᵀ + bias`, with `weight` of shape `[out, in]` or `[in]`.
     #[doc = example!([1, 2].linear(&Tensor::from([[1, 1], [0, 1]]), Some(&Tensor::from([10, 20]))) => [13, 22])]
     #[track_caller]
     pub fn linear(&self, weight: &Self, bias: Option<&Self>) -> Self {
         composed("linear", [self, weight], |[x, weight]| {
-            weight.dims::<2>()?;
-            let mut y =
-                Self(contract(x.value(), weight.value(), [&[], &[]], [&[x.axis(-1)?], &[1]]));
+            ensure!(matches!(weight.rank(), 1 | 2), Shape, "the weight must have one or two axes");
+            let summed: [&[usize]; 2] = [&[x.axis(-1)?], &[weight.rank() - 1]];
+            let mut y = Self(contract(x.value(), weight.value(), [&[], &[]], summed));
             if let Some(bias) = bias {
                 x.check_same_dtype(bias.valid()?)?;
                 y += bias;

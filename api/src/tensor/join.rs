@@ -40,6 +40,12 @@ impl Valid<'_> {
     /// Extends one axis with its own elements, and then cuts by the negative amounts.
     fn extended(self, axis: usize, [before, after, _]: [i64; 3], mode: Padding) -> Result<Tensor> {
         let (len, low, high) = (self.shape()[axis] as i64, before.max(0), after.max(0));
+        if mode == Padding::Circular && (before < 0 || after < 0) {
+            // As in PyTorch, only what is left after the cut wraps around.
+            let left = len.saturating_add(before.min(0)).saturating_add(after.min(0));
+            let kept = self.narrow(axis, low.saturating_sub(before), left);
+            return kept.valid()?.extended(axis, [low, high, 0], mode);
+        }
         let most = match mode {
             Padding::Reflect => len - 1,
             Padding::Circular => len,

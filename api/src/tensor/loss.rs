@@ -54,6 +54,7 @@ fn class_loss(log_p: Valid<'_>, target: Valid<'_>, options: &ClassLoss) -> Resul
             Shape,
             "probabilities must have the input's shape, and labels must be integers"
         );
+        ensure!(options.ignore_index < 0, Argument, "probabilities have no label to ignore");
         let shares = target.cast(log_p.dtype()) * (1.0 - smoothing) + smoothing / classes as f64;
         return Ok(reduce(-(weighted * shares).sum(axis), options.reduction));
     }

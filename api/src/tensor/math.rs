@@ -157,8 +157,11 @@ impl Tensor {
     pub fn angle(&self) -> Self {
         composed("angle", [self], |[x]| match x.dtype().is_complex() {
             true => Ok(x.imag().atan2(x.real())),
-            // Adding zero turns -0 into +0, whose angle is zero.
-            false => Ok(pointwise("angle", ScalarOp::Atan2, [0.into(), (x + 0).into()])),
+            false => {
+                // Adding zero turns -0 into +0, whose angle is zero. The sign has no derivatives.
+                let angle = pointwise("angle", ScalarOp::Atan2, [0.into(), (x + 0).sign().into()]);
+                Ok(x.isnan().if_else(f64::NAN, angle))
+            }
         })
     }
 
@@ -190,7 +193,9 @@ impl Tensor {
     #[track_caller]
     pub fn clamp_min(&self, min: impl Into<Operand>) -> Self {
         let min = min.into();
-        composed("clamp_min", [self], |[x]| Ok((x.ge(min.clone()) | x.isnan()).if_else(x, min)))
+        composed("clamp_min", [self], |[x]| {
+            Ok(x.ge(min.clone()).if_else(x, x.isnan().if_else(x.detach(), min)))
+        })
     }
 
     /// Lowers values to at most `max`. Unlike with [`minimum`](Self::minimum), a tie keeps its gradient.
@@ -198,6 +203,8 @@ impl Tensor {
     #[track_caller]
     pub fn clamp_max(&self, max: impl Into<Operand>) -> Self {
         let max = max.into();
-        composed("clamp_max", [self], |[x]| Ok((x.le(max.clone()) | x.isnan()).if_else(x, max)))
+        composed("clamp_max", [self], |[x]| {
+            Ok(x.le(max.clone()).if_else(x, x.isnan().if_else(x.detach(), max)))
+        })
     }
 }

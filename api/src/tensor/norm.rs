@@ -56,6 +56,12 @@ impl Valid<'_> {
         ensure!(self.rank() >= 2, Shape, "a batch axis and a channel axis are needed");
         Ok(self.shape()[1])
     }
+
+    /// The shape of batch norm's statistics, and how many axes follow the channels. As in PyTorch,
+    /// an empty list counts as having no channels.
+    fn statistics_shape(self) -> Result<([usize; 1], usize)> {
+        if self.shape() == [0] { Ok(([0], 0)) } else { Ok(([self.channels()?], self.rank() - 2)) }
+    }
 }
 
 /// # Normalisation
@@ -132,7 +138,7 @@ impl Tensor {
     #[track_caller]
     pub fn batch_norm_with(&self, mean: &Self, variance: &Self, options: Norm) -> Self {
         composed("batch_norm", [self, mean, variance], |[x, ..]| {
-            let (shape, trailing) = ([x.channels()?], x.rank() - 2);
+            let (shape, trailing) = x.statistics_shape()?;
             x.widened(|x| {
                 let mean = aligned("mean", mean, &shape, trailing, x.dtype())?;
                 let variance = aligned("variance", variance, &shape, trailing, x.dtype())?;
@@ -158,7 +164,7 @@ impl Tensor {
     #[track_caller]
     pub fn batch_norm_train_with(&self, mean: &Self, variance: &Self, options: Norm) -> [Self; 3] {
         several("batch_norm_train", [self, mean, variance], |[x, mean, variance]| {
-            let (shape, wide) = ([x.channels()?], x.to_wide()?);
+            let ((shape, trailing), wide) = (x.statistics_shape()?, x.to_wide()?);
             let axes: Vec<usize> = (0..x.rank()).filter(|&axis| axis != 1).collect();
             let count = axes.iter().map(|&axis| x.shape()[axis]).product::<usize>() as f64;
             ensure!(count != 1.0, Shape, "training needs more than one value for each channel");
@@ -166,11 +172,13 @@ impl Tensor {
             let blend = |what, old: Valid<'_>, new: Tensor| -> Result<Tensor> {
                 let kept =
                     aligned(what, &old, &shape, 0, wide.dtype()?)? * (1.0 - options.momentum);
-                let moved = (kept + new.reshape(shape) * options.momentum).cast(old.dtype());
-                Ok(if count == 0.0 { old.detach() } else { moved.detach() })
+                if count == 0.0 {
+                    return Ok(old.detach());
+                }
+                Ok((kept + new.reshape(shape) * options.momentum).cast(old.dtype()).detach())
             };
             Ok([
-                affine(y, &options, &shape, x.rank() - 2)?.cast(x.dtype()),
+                affine(y, &options, &shape, trailing)?.cast(x.dtype()),
                 blend("mean", mean, batch_mean)?,
                 blend("variance", variance, batch_variance * (count / (count - 1.0)))?,
             ])

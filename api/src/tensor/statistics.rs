@@ -113,6 +113,8 @@ impl Tensor {
         composed("norm", [self], |[x]| {
             x.statistic(&axes.to_set(), |x, over| {
                 let axes = &over.axes[..];
+                let defined = order >= 0.0 || over.count > 0;
+                ensure!(defined, Shape, "an empty axis has no norm of order {order}");
                 Ok(match order {
                     2.0 => guarded_power(&squared_magnitude(&x)?.sum(axes), 0.5),
                     1.0 => x.abs().sum(axes),

@@ -11,4 +11,5 @@ mod modules;
 mod optimizers;
 mod parallel;
 mod pitfalls;
+mod pytorch_edges;
 mod transforms;
