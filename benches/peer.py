@@ -3,6 +3,9 @@
 Prints a line of JSON for each: {"name": "mlp-step", "seconds": 0.0031}.
 """
 
+# Where mypy does not look into PyTorch, `nn.Module` is `Any`.
+# mypy: allow-subclassing-any
+
 import argparse
 import json
 import statistics
