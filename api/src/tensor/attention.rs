@@ -40,6 +40,7 @@ impl Tensor {
     }
 
     /// [`attention`](Self::attention), with a mask, a scale or dropout.
+    #[doc = example!(Tensor::zeros([2, 1], &cpu).attention_with(&Tensor::ones([2, 1], &cpu), &Tensor::from([[2f32], [4.0]]), Attention::new().causal(true)) => [[2.0], [3.0]])]
     #[track_caller]
     pub fn attention_with(&self, keys: &Self, values: &Self, options: Attention) -> Self {
         composed("attention", [self, keys, values], |[query, keys, values]| {

@@ -21,7 +21,15 @@ impl Valid<'_> {
             Autograd,
             "a gradient is taken of a real floating-point value, not of {dtype}"
         );
-        Value::constant(1.into(), &self.value().spec())
+        self.seed(Value::constant(1.into(), &self.value().spec())?)
+    }
+
+    /// `cotangent`, made to depend on this tensor. The gradients of a loss that fails on the device
+    /// then fail too, even those whose rules never look at the part that failed.
+    fn seed(self, cotangent: Value) -> Result<Value> {
+        self.value().spec().check("the gradient", &cotangent)?;
+        let (anything, cotangent) = (self.detach().isnan(), Tensor::of(cotangent));
+        anything.if_else(&cotangent, &cotangent).0
     }
 
     pub fn check_differentiable(self) -> Result<()> {
@@ -94,7 +102,7 @@ impl Tensor {
             let cotangent = match options.gradient {
                 Some(gradient) => {
                     gradient.valid()?.check_untransformed()?;
-                    gradient.detach().0?
+                    y.seed(gradient.detach().0?)?
                 }
                 None => y.unit_cotangent()?,
             };

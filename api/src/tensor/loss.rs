@@ -120,6 +120,7 @@ impl Tensor {
     }
 
     /// [`cross_entropy`](Self::cross_entropy), with options.
+    #[doc = example!([[0.0, 0.0], [9.0, 0.0]].cross_entropy_with(&Tensor::from([0, 1]), ClassLoss::new().ignore_index(1)) => 0.693)]
     #[track_caller]
     pub fn cross_entropy_with(&self, target: &Self, options: ClassLoss) -> Self {
         composed("cross_entropy", [self, target], |[x, target]| {
@@ -136,6 +137,7 @@ impl Tensor {
     }
 
     /// [`mse_loss`](Self::mse_loss), with another reduction.
+    #[doc = example!([1.0, 2.0].mse_loss_with(&Tensor::from([1.0, 5.0]), Reduction::None) => [0.0, 9.0])]
     #[track_caller]
     pub fn mse_loss_with(&self, target: &Self, reduction: Reduction) -> Self {
         composed("mse_loss", [self, target], |pair| {

@@ -1,5 +1,6 @@
 //! Pointwise mathematics. Where the result is fractional, integers become `f32`.
 
+use cantus_autograd::Operand as Term;
 use cantus_runtime::ensure;
 use cantus_runtime::op::ScalarOp;
 
@@ -174,6 +175,11 @@ impl Tensor {
             let dtype = common_dtype(&x.into(), &other)?;
             ensure!(dtype.is_float(), DType, "floating-point tensors are needed, not {dtype}");
             let a = x.cast(dtype.widened());
+            // Widened alone, a tensor without axes would be narrowed again by the other.
+            let other = match other.0? {
+                Term::Value(value) => Self::of(value).cast(dtype.widened()).into(),
+                term => Operand(Ok(term)),
+            };
             let is_larger = a.ge(other.clone());
             let (high, low) = (is_larger.if_else(&a, other.clone()), is_larger.if_else(other, &a));
             let gap = (high.isinf() & high.eq(&low)).if_else(0, &low - &high);

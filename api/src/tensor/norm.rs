@@ -74,6 +74,7 @@ impl Tensor {
     }
 
     /// [`layer_norm`](Self::layer_norm), with a weight and bias of that shape.
+    #[doc = example!([[1.0, 3.0]].layer_norm_with(2, Norm::new().bias(&Tensor::from([1.0, 1.0]))) => [[0.0, 2.0]])]
     #[track_caller]
     pub fn layer_norm_with(&self, shape: impl Ints, options: Norm) -> Self {
         composed("layer_norm", [self], |[x]| {
@@ -93,6 +94,7 @@ impl Tensor {
     }
 
     /// [`rms_norm`](Self::rms_norm), with a weight of that shape.
+    #[doc = example!([[3.0]].rms_norm_with(1, Norm::new().weight(&Tensor::from([2.0]))) => [[2.0]])]
     #[track_caller]
     pub fn rms_norm_with(&self, shape: impl Ints, options: Norm) -> Self {
         composed("rms_norm", [self], |[x]| {
@@ -113,6 +115,7 @@ impl Tensor {
     }
 
     /// [`group_norm`](Self::group_norm), with a weight and bias for each channel.
+    #[doc = example!([[1.0, 3.0]].group_norm_with(1, Norm::new().eps(3.0)) => [[-0.5, 0.5]])]
     #[track_caller]
     pub fn group_norm_with(&self, groups: impl Int, options: Norm) -> Self {
         composed("group_norm", [self], |[x]| {

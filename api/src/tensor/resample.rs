@@ -91,6 +91,7 @@ impl Tensor {
     }
 
     /// [`upsample_bilinear2d`](Self::upsample_bilinear2d), with options.
+    #[doc = example!([[[0.0, 4.0]]].upsample_bilinear2d_with([1, 3], Bilinear::new().align_corners(true)) => [[[0.0, 2.0, 4.0]]])]
     #[track_caller]
     pub fn upsample_bilinear2d_with(&self, size: impl Ints, options: Bilinear) -> Self {
         composed("upsample_bilinear2d", [self], |[x]| {

@@ -21,6 +21,16 @@ fn gradients_cross_devices_and_end_on_the_leafs() {
 }
 
 #[test]
+fn complex_inverse_functions_have_derivatives_in_every_quadrant() {
+    let z = Tensor::from([0.4, -1.7, -0.3, 2.2]).complex(Tensor::from([1.5, 0.6, -2.0, -0.2]));
+    let inverses =
+        [Tensor::asin, Tensor::acos, Tensor::atan, Tensor::asinh, Tensor::acosh, Tensor::atanh];
+    for f in inverses.into_iter().chain([Tensor::expm1, Tensor::log1p, Tensor::sigmoid]) {
+        gradcheck_with(&z, Gradcheck::new().order(2).forward(true), f).unwrap();
+    }
+}
+
+#[test]
 fn no_grad_and_detach_cut_the_graph() {
     let x = Tensor::from(3.0).requires_grad();
     let y = &x * x.detach() * no_grad(|| x.square());

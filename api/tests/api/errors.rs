@@ -56,6 +56,20 @@ fn a_bad_index_is_reported_by_reads_and_leaves_other_work_alone() {
 }
 
 #[test]
+fn the_gradients_of_a_loss_that_fails_late_fail_too() {
+    let (x, bad) = (Tensor::from(1.0).requires_grad(), Tensor::from([1.0]).at(Tensor::from(4)));
+    let seeded = Backward::new().gradient(&Tensor::from(2.0));
+    let gradients = [
+        (&x + &bad).backward().unwrap().wrt(&x),
+        (&x + &bad).backward_with(seeded).unwrap().wrt(&x),
+        grad(|x| x + &bad)(&x),
+    ];
+    for gradient in gradients {
+        assert_eq!(gradient.item::<f64>().unwrap_err().kind(), ErrorKind::Index);
+    }
+}
+
+#[test]
 fn shape_errors_are_reported_while_the_device_is_busy() {
     let (x, _open) = gated(&Tensor::ones(3, &own_device()));
     let wrong = x.requires_grad().reshape(2).sum_all();

@@ -7,8 +7,10 @@ use crate::fixtures::{Mlp, assert_close, batch, random, values};
 
 type Function = std::sync::Arc<dyn Fn(&Tensor) -> Tensor + Send + Sync>;
 
+type Transform = fn(Function, &Tensor) -> Tensor;
+
 /// Each turns a pointwise function into another: three ways to differentiate it, two to leave it.
-const TRANSFORMS: [(&str, bool, fn(Function, &Tensor) -> Tensor); 5] = [
+const TRANSFORMS: [(&str, bool, Transform); 5] = [
     ("grad", true, |f, x| grad(|x| f(x).sum_all())(x)),
     ("jvp", true, |f, x| jvp(x, &x.ones_like(), |x| f(x)).unwrap().1),
     ("vjp", true, |f, x| vjp(x, |x| f(x)).unwrap().1.apply(&x.ones_like()).unwrap()),

@@ -34,6 +34,12 @@ pub fn power_partial(exponent: f64) -> Expr {
     }
 }
 
+/// The formula for `acosh` of a complex number, where the root of a product may be on another branch.
+pub fn complex_acosh_partial() -> Expr {
+    let (a, t) = (Expr::variable(0), Expr::variable(TANGENT));
+    t * (&a - 1.0).unary(ScalarOp::Rsqrt) * (a + 1.0).unary(ScalarOp::Rsqrt)
+}
+
 fn formulas(op: ScalarOp) -> Vec<Expr> {
     use ScalarOp::*;
     let [a, b, _, y, t] = &std::array::from_fn(Expr::variable);

@@ -1,7 +1,7 @@
 //! Elementary functions of `c128`. `c64` goes through them too, and rounds once.
 //!
-//! A result overflows only if its true value does. Cuts lie on the negative real axis, where the sign
-//! of a zero imaginary part picks the side, as in C.
+//! A result overflows only if its true value does. Cuts lie on the axes, where the sign of a zero
+//! part picks the side, as in C.
 
 use std::f64::consts::{LN_2, LN_10};
 
@@ -173,4 +173,59 @@ pub fn cos(z: c128) -> c128 {
 
 pub fn tan(z: c128) -> c128 {
     over_i(tanh(times_i(z)))
+}
+
+pub fn expm1(z: c128) -> c128 {
+    if z.re.abs() >= 1.0 {
+        return exp(z) - 1.0;
+    }
+    let (sin, cos) = z.im.sin_cos();
+    c128::new(z.re.exp_m1() * cos - 2.0 * (z.im / 2.0).sin().powi(2), z.re.exp() * sin)
+}
+
+pub fn log1p(z: c128) -> c128 {
+    if z.norm() >= 0.5 {
+        return log(z + 1.0);
+    }
+    c128::new(z.re.mul_add(2.0 + z.re, z.im * z.im).ln_1p() / 2.0, z.im.atan2(1.0 + z.re))
+}
+
+pub fn sigmoid(z: c128) -> c128 {
+    if z.re >= 0.0 { recip(exp(-z) + 1.0) } else { div(exp(z), exp(z) + 1.0) }
+}
+
+/// `sqrt(1 - z)` and `sqrt(1 + z)`. Kahan's formulas for the inverse functions are in these, and
+/// inherit their cuts.
+fn roots_beside_one(z: c128) -> (c128, c128) {
+    (sqrt(-z + 1.0), sqrt(z + 1.0))
+}
+
+pub fn asin(z: c128) -> c128 {
+    let (below, above) = roots_beside_one(z);
+    c128::new(z.re.atan2((below * above).re), libm::asinh((below.conj() * above).im))
+}
+
+pub fn acos(z: c128) -> c128 {
+    let (below, above) = roots_beside_one(z);
+    c128::new(2.0 * below.re.atan2(above.re), libm::asinh((above.conj() * below).im))
+}
+
+pub fn asinh(z: c128) -> c128 {
+    over_i(asin(times_i(z)))
+}
+
+pub fn acosh(z: c128) -> c128 {
+    let angle = acos(z);
+    c128::new(angle.im.abs(), angle.re.copysign(z.im))
+}
+
+pub fn atanh(z: c128) -> c128 {
+    let distance = (1.0 - z.re.abs()).hypot(z.im);
+    let excess = if distance.is_infinite() { 0.0 } else { z.re.abs() / distance / distance * 4.0 };
+    let angle = z.im.atan2(1.0 + z.re) + z.im.atan2(1.0 - z.re);
+    c128::new((excess.ln_1p() / 4.0).copysign(z.re), angle / 2.0)
+}
+
+pub fn atan(z: c128) -> c128 {
+    over_i(atanh(times_i(z)))
 }

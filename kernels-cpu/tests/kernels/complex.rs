@@ -1,6 +1,6 @@
 //! Complex functions on their cuts and at the ends of the range.
 
-use std::f64::consts::{FRAC_PI_4, LN_2, PI};
+use std::f64::consts::{FRAC_PI_2, FRAC_PI_4, LN_2, PI};
 
 use cantus_runtime::op::ScalarOp::{self, *};
 use cantus_runtime::{Array, c64, c128};
@@ -35,6 +35,14 @@ fn the_sign_of_zero_picks_the_side_of_a_cut() {
         check(Exp, &[[0.0, zero]], [1.0, zero]);
         check(Tanh, &[[zero, zero]], [zero, zero]);
         check(Sin, &[[zero, zero]], [zero, zero]);
+        let (acosh_of_2, atanh_of_half) = ((2.0 + 3f64.sqrt()).ln(), 3f64.ln() / 2.0);
+        check(Asin, &[[2.0, zero]], [FRAC_PI_2, acosh_of_2 * sign]);
+        check(Acos, &[[-2.0, zero]], [PI, -acosh_of_2 * sign]);
+        check(Acosh, &[[-2.0, zero]], [acosh_of_2, PI * sign]);
+        check(Asinh, &[[zero, 2.0]], [acosh_of_2 * sign, FRAC_PI_2]);
+        check(Atanh, &[[2.0, zero]], [atanh_of_half, FRAC_PI_2 * sign]);
+        check(Atan, &[[zero, 2.0]], [FRAC_PI_2 * sign, atanh_of_half]);
+        check(Log1p, &[[-2.0, zero]], [0.0, PI * sign]);
         check(Pow, &[[-8.0, zero], [1.0 / 3.0, 0.0]], [1.0, 3f64.sqrt() * sign]);
     }
     check(Pow, &[[0.0, 0.0], [0.0, 0.0]], [1.0, 0.0]);
@@ -51,6 +59,12 @@ fn nothing_overflows_or_cancels_needlessly() {
     check(Sqrt, &[[0.0, 2.0 * least]], [least.sqrt(); 2]);
     check(Log, &[[max, max]], [max.ln() + LN_2 / 2.0, FRAC_PI_4]);
     check(Log, &[[1.0, 1e-10]], [5e-21, 1e-10]);
+    for op in [Expm1, Log1p, Asin, Atan, Asinh, Atanh] {
+        check(op, &[[1e-20, -2e-20]], [1e-20, -2e-20]);
+    }
+    check(Asinh, &[[1e200, -1e200]], [1e200f64.ln() + 1.5 * LN_2, -FRAC_PI_4]);
+    check(Atanh, &[[1e200, -1e200]], [5e-201, -FRAC_PI_2]);
+    check(Sigmoid, &[[-1000.0, 0.0]], [0.0, 0.0]);
     let root = 355f64.exp();
     check(Exp, &[[710.0, 0.8]], [root * 0.8f64.cos() * root, root * 0.8f64.sin() * root]);
     check(Exp, &[[800.0, 0.0]], [INF, 0.0]);
