@@ -1,0 +1,80 @@
+//! A public op cannot go without a test: the names in the library's source must all be accounted for.
+
+use std::fs;
+use std::path::Path;
+
+use crate::table;
+
+/// They describe, read, differentiate or extend tensors, or build options.
+const NOT_OPS: &str = "failed attempt shape dims dim rank numel dtype device read to_vec item is_ready \
+    requires_grad is_tracked backward backward_with custom kernel";
+
+fn is_name(word: &str) -> bool {
+    word.starts_with(|c: char| c.is_ascii_lowercase())
+        && word.chars().all(|c| c == '_' || c.is_ascii_alphanumeric())
+}
+
+/// The methods of `impl Tensor` blocks. A row of a macro there starts with its method's name, which
+/// its `_with` or `_like` form may follow.
+fn methods(source: &str) -> Vec<String> {
+    let (mut names, mut in_impl, mut in_macro) = (Vec::new(), false, false);
+    for line in source.lines() {
+        if !line.is_empty() && !line.starts_with(' ') {
+            in_impl = line == "impl Tensor {";
+        } else if in_impl && line.ends_with("! {") {
+            in_macro = true;
+        } else if line == "    }" {
+            in_macro = false;
+        } else if in_macro {
+            let words = line.split_whitespace().take_while(|word| is_name(word)).enumerate();
+            let is_method = |&(turn, word): &(usize, &str)| {
+                turn == 0 || word.ends_with("_with") || word.ends_with("_like")
+            };
+            names.extend(words.filter(is_method).map(|(_, word)| word.to_owned()));
+        } else if in_impl {
+            names.extend(declared(line.trim_start()).map(str::to_owned));
+        }
+    }
+    names
+}
+
+fn declared(line: &str) -> Option<&str> {
+    line.strip_prefix("pub fn ")?.split(['(', '<']).next()
+}
+
+fn methods_under(folder: &Path) -> Vec<String> {
+    let of = |entry: std::io::Result<fs::DirEntry>| match entry.unwrap().path() {
+        path if path.is_dir() => methods_under(&path),
+        path => methods(&fs::read_to_string(path).unwrap()),
+    };
+    fs::read_dir(folder).unwrap().flat_map(of).collect()
+}
+
+#[test]
+fn every_public_op_has_an_entry() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../api/src");
+    let mut names = methods_under(&root.join("tensor"));
+    let stablehlo = fs::read_to_string(root.join("stablehlo.rs")).unwrap();
+    names.extend(stablehlo.lines().filter_map(declared).map(|name| format!("stablehlo::{name}")));
+    for known in ["matmul", "erfc", "zeros_like", "conv2d_with", "einsum", "stablehlo::pad"] {
+        assert!(names.iter().any(|name| name == known), "the scan no longer finds `{known}`");
+    }
+
+    let entries = table::everything().0;
+    let listed: Vec<&str> = entries
+        .iter()
+        .map(|entry| entry.names)
+        .chain([NOT_OPS])
+        .flat_map(str::split_whitespace)
+        .collect();
+    let is_random = |name: &str| {
+        ["Tensor::", "."].iter().any(|way| {
+            let call = format!("{way}{name}(");
+            include_str!("random.rs").contains(&call)
+                && include_str!("../../../api/src/tensor/random.rs")
+                    .contains(&format!("pub fn {name}("))
+        })
+    };
+    names.retain(|name| !listed.contains(&&name[..]) && !is_random(name));
+    assert!(names.is_empty(), "none of the {} entries covers {names:?}", entries.len());
+}
