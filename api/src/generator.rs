@@ -41,7 +41,10 @@ impl Generator {
 
     /// Goes on from an earlier [`state`](Self::state).
     pub fn set_state(&self, state: [u64; 2]) {
-        *self.0.lock() = state;
+        // A recomputed checkpoint gets its draws from the first run, and must not rewind later ones.
+        if !cantus_autograd::is_replaying() {
+            *self.0.lock() = state;
+        }
     }
 
     /// The key and stream of one draw.

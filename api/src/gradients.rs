@@ -1,6 +1,6 @@
 //! What a reverse pass returns.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashSet};
 use std::ops::AddAssign;
 
 use cantus_autograd::LeafId;
@@ -55,8 +55,8 @@ impl<T: HasGrad> HasGrad for &T {
 #[derive(Clone, Debug, Default)]
 pub struct Gradients {
     by_leaf: BTreeMap<LeafId, Tensor>,
-    /// Those that only repeat another replica's gradient.
-    repeats: BTreeSet<LeafId>,
+    /// For a gradient that only repeats another replica's, whose that is.
+    repeats: BTreeMap<LeafId, LeafId>,
 }
 
 impl Gradients {
@@ -116,7 +116,7 @@ impl Gradients {
     pub fn norm(&self) -> Tensor {
         composed("norm", [], |[]| {
             let mut counted =
-                self.by_leaf.iter().filter(|(id, _)| !self.repeats.contains(id)).peekable();
+                self.by_leaf.iter().filter(|(id, _)| !self.repeats.contains_key(id)).peekable();
             let Some((_, first)) = counted.peek() else {
                 bail!(Argument, "there are no gradients")
             };
@@ -129,16 +129,21 @@ impl Gradients {
     }
 
     pub(crate) fn from_leaves(leaves: impl IntoIterator<Item = (LeafId, Tensor)>) -> Self {
-        Self { by_leaf: leaves.into_iter().collect(), repeats: BTreeSet::new() }
+        Self { by_leaf: leaves.into_iter().collect(), repeats: BTreeMap::new() }
     }
 
     pub(crate) fn take(&mut self, id: LeafId) -> Option<Tensor> {
         self.by_leaf.remove(&id)
     }
 
-    pub(crate) fn insert_replica(&mut self, id: LeafId, gradient: Tensor, is_repeat: bool) {
+    pub(crate) fn insert_replica(&mut self, id: LeafId, first: LeafId, gradient: Tensor) {
         self.by_leaf.insert(id, gradient);
-        self.repeats.extend(is_repeat.then_some(id));
+        self.repeats.extend((id != first).then_some((id, first)));
+    }
+
+    /// Whether each parameter's replicas are all among `updated`, or none is.
+    pub(crate) fn keeps_replicas_alike(&self, updated: &HashSet<LeafId>) -> bool {
+        self.repeats.iter().all(|(id, first)| updated.contains(id) == updated.contains(first))
     }
 }
 

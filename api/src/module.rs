@@ -26,7 +26,8 @@ use crate::{DType, Device, Generator, Param, Result, Tensor};
 /// # Ok::<(), cantus::Error>(())
 /// ```
 ///
-/// Numbers and strings are passed over. Any other field must be a module or be marked `skip`, so that
+/// A `bool` that is marked `#[module(training)]` follows [`set_training`](Self::set_training). Other
+/// numbers and strings are passed over. Any other field must be a module or be marked `skip`, so that
 /// no parameter is left out by accident. Cloning a module shares its parameters; see
 /// [`deep_copy`](Self::deep_copy).
 #[diagnostic::on_unimplemented(
@@ -69,10 +70,13 @@ pub trait Module {
     }
 
     /// Moves its parameters and buffers to `device`. Those that move are new cells, so make the
-    /// optimizer afterwards.
+    /// optimizer afterwards. It waits for the copies, and on `Err` the module is as it was.
     #[track_caller]
     fn move_to(&mut self, device: &Device) -> Result<()> {
-        let moved = |param: &Param| (param.device() != *device).then(|| param.tensor().to(device));
+        let moved = |param: &Param| {
+            let copy = (param.device() != *device).then(|| param.tensor().to(device))?;
+            Some(Tensor::attempt(|| copy.wait().map(|()| copy.clone())))
+        };
         serve("move_to", &[], || replace(self, moved))
     }
 }

@@ -2,7 +2,9 @@
 
 use cantus_runtime::{Call, bail, ensure};
 
-use crate::tensor::serve;
+use crate::options::Backward;
+use crate::tensor::{backward_from, serve};
+use crate::transform::no_grad;
 use crate::{Device, Gradients, Module, Param, Result, Tensor};
 
 /// Trains one model on several devices.
@@ -31,6 +33,7 @@ struct Replica<M> {
     device: Device,
     /// In the same order on every replica.
     params: Vec<Param>,
+    buffers: Vec<Param>,
 }
 
 impl<M: Module> DataParallel<M> {
@@ -45,7 +48,9 @@ impl<M: Module> DataParallel<M> {
             let replica = |(position, device): (usize, &Device)| {
                 let mut module = if position == 0 { module.clone() } else { module.deep_copy()? };
                 module.move_to(device)?;
-                Ok(Replica { params: module.params(), module, device: device.clone() })
+                let buffers =
+                    module.named_buffers().into_iter().map(|(_, buffer)| buffer).collect();
+                Ok(Replica { params: module.params(), buffers, module, device: device.clone() })
             };
             Ok(Self { replicas: devices.iter().enumerate().map(replica).collect::<Result<_>>()? })
         })
@@ -67,6 +72,11 @@ impl<M: Module> DataParallel<M> {
         self.replicas.iter().flat_map(|replica| replica.params.clone()).collect()
     }
 
+    /// [`params`](Self::params), with their names. A name stands once for each replica.
+    pub fn named_params(&self) -> Vec<(String, Param)> {
+        self.replicas().flat_map(Module::named_params).collect()
+    }
+
     /// Tells every replica whether it is being trained or evaluated.
     pub fn set_training(&mut self, training: bool) {
         self.replicas.iter_mut().for_each(|replica| replica.module.set_training(training));
@@ -81,13 +91,10 @@ impl<M: Module> DataParallel<M> {
         run: impl Fn(&M, [&Tensor; N]) -> Tensor,
     ) -> Tensor {
         Tensor(serve("DataParallel::forward", &batch, || {
-            let output = |(replica, _, share): (&Replica<M>, f64, [Tensor; N])| {
-                let output = Call::suspend(|| {
-                    crate::transform::no_grad(|| run(&replica.module, share.each_ref()))
-                });
-                output.to(&self.replicas[0].device)
-            };
-            Tensor::cat(&self.shares(batch)?.into_iter().map(output).collect::<Vec<_>>(), 0).0
+            let outputs = no_grad(|| self.run_shares(batch, run))?;
+            let first = &self.replicas[0].device;
+            Tensor::cat(&outputs.iter().map(|(_, output)| output.to(first)).collect::<Vec<_>>(), 0)
+                .0
         }))
     }
 
@@ -95,7 +102,10 @@ impl<M: Module> DataParallel<M> {
     ///
     /// `loss` gets a replica and its share of the first axis of `batch`, and must return the mean over
     /// those examples. The shares' losses are weighted by their sizes, so the batch need not divide
-    /// evenly, and may have fewer examples than there are devices.
+    /// evenly, and may have fewer examples than there are devices. If examples count unequally, as with
+    /// ignored labels or class weights, use [`backward_weighted`](Self::backward_weighted).
+    ///
+    /// Afterwards every replica has the first one's buffers.
     #[track_caller]
     pub fn backward<const N: usize>(
         &self,
@@ -103,18 +113,74 @@ impl<M: Module> DataParallel<M> {
         loss: impl Fn(&M, [&Tensor; N]) -> Tensor,
     ) -> Result<(Tensor, Gradients)> {
         serve("DataParallel::backward", &batch, || {
-            self.freeze_alike();
-            let (mut losses, mut gradients) = (Vec::new(), Gradients::new());
-            for (replica, weight, share) in self.shares(batch)? {
-                let loss = Call::suspend(|| loss(&replica.module, share.each_ref())) * weight;
-                gradients += loss.backward()?;
-                losses.push(loss.detach());
-            }
-            self.all_reduce(&mut gradients);
-            let first = &self.replicas[0].device;
-            let total = losses.iter().map(|loss| loss.to(first)).reduce(|sum, loss| sum + loss);
-            Ok((total.unwrap_or_else(|| Tensor::zeros((), first)), gradients))
+            let means = self.run_shares(batch, loss)?;
+            self.finish(means.into_iter().map(|(fraction, mean)| mean * fraction).collect())
         })
+    }
+
+    /// [`backward`](Self::backward), where `loss` returns the sum over its share and the total weight of
+    /// its terms. The loss is all the sums over all the weights.
+    ///
+    /// ```
+    /// # use cantus::prelude::*;
+    /// # let model = DataParallel::new(nn::Linear::new(4, 3, &Device::cpu(0))?, &[Device::cpu(0), Device::cpu(1)])?;
+    /// let (x, labels) = (Tensor::ones([4, 4], &Device::cpu(0)), Tensor::from([0, 1, -100, -100]));
+    /// let (loss, _) = model.backward_weighted([&x, &labels], |net, [x, labels]| {
+    ///     let summed = ClassLoss::new().reduction(Reduction::Sum);
+    ///     [net.forward(x).cross_entropy_with(labels, summed), labels.ne(-100).sum_all()]
+    /// })?;
+    /// assert!(loss.item::<f32>()?.is_finite());
+    /// # Ok::<(), cantus::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn backward_weighted<const N: usize>(
+        &self,
+        batch: [&Tensor; N],
+        loss: impl Fn(&M, [&Tensor; N]) -> [Tensor; 2],
+    ) -> Result<(Tensor, Gradients)> {
+        serve("DataParallel::backward_weighted", &batch, || {
+            let parts = self.run_shares(batch, loss)?;
+            let total = self.sum_on_first(parts.iter().map(|(_, [_, weight])| weight));
+            let share = |(_, [sum, _]): &(f64, [Tensor; 2])| Ok(sum / total.to(&sum.device()?));
+            self.finish(parts.iter().map(share).collect::<Result<_>>()?)
+        })
+    }
+
+    /// What `run` gives for each share, with that share's fraction of the batch.
+    fn run_shares<T, const N: usize>(
+        &self,
+        batch: [&Tensor; N],
+        run: impl Fn(&M, [&Tensor; N]) -> T,
+    ) -> Result<Vec<(f64, T)>> {
+        self.freeze_alike();
+        let run = |(replica, fraction, share): Share<'_, M, N>| {
+            (fraction, Call::suspend(|| run(&replica.module, share.each_ref())))
+        };
+        Ok(self.shares(batch)?.into_iter().map(run).collect())
+    }
+
+    /// One reverse pass serves all replicas, since the batch itself may have a graph behind it.
+    fn finish(&self, losses: Vec<Tensor>) -> Result<(Tensor, Gradients)> {
+        let mut gradients = backward_from(&losses.iter().collect::<Vec<_>>(), Backward::new())?;
+        self.all_reduce(&mut gradients);
+        self.share_buffers()?;
+        Ok((self.sum_on_first(losses.iter()), gradients))
+    }
+
+    fn sum_on_first<'a>(&self, parts: impl Iterator<Item = &'a Tensor>) -> Tensor {
+        let first = &self.replicas[0].device;
+        let sum = parts.map(|part| part.detach().to(first)).reduce(|sum, part| sum + part);
+        sum.unwrap_or_else(|| Tensor::zeros((), first))
+    }
+
+    fn share_buffers(&self) -> Result<()> {
+        let mut copies = Vec::new();
+        for replica in &self.replicas[1..] {
+            for (buffer, first) in replica.buffers.iter().zip(&self.replicas[0].buffers) {
+                copies.push((buffer, first.tensor().to(&replica.device)));
+            }
+        }
+        Param::update_all(&copies.iter().map(|(buffer, copy)| (*buffer, copy)).collect::<Vec<_>>())
     }
 
     fn freeze_alike(&self) {
@@ -165,11 +231,11 @@ impl<M: Module> DataParallel<M> {
             let Some(sum) = parts.map(|part| part.to(owner)).reduce(|sum, part| sum + part) else {
                 continue;
             };
-            for (turn, replica) in self.replicas.iter().enumerate() {
+            for replica in &self.replicas {
                 gradients.insert_replica(
                     replica.params[position].id(),
+                    param.id(),
                     sum.to(&replica.device),
-                    turn > 0,
                 );
             }
         }

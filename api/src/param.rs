@@ -1,12 +1,13 @@
 //! The one mutable thing: a shared cell with an identity, which changes only through a commit.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cantus_autograd::{Leaf, LeafId, Scope, is_replaying, remember};
 use cantus_runtime::op::{Binding, Expr, Program};
-use cantus_runtime::{Array, Update, Verdict, commit, ensure};
+use cantus_runtime::{Array, Update, Verdict, commit, ensure, without_blocking};
 use parking_lot::Mutex;
 
 use crate::tensor::{op, primitive, serve};
@@ -146,6 +147,9 @@ impl Param {
     pub(crate) fn commit(changes: Vec<Change>, condition: Option<&Tensor>) -> Result<Verdict> {
         let condition = condition.map(|flag| flag.valid()?.value().array().cloned()).transpose()?;
         let cells: Vec<Self> = changes.iter().flat_map(|change| change.cells.clone()).collect();
+        // Waiting for room under the locks would hold up every reader, and a kernel may be one.
+        let devices: HashSet<Device> = cells.iter().map(Self::device).collect();
+        devices.iter().for_each(|device| device.0.wait_for_room());
         // Locking in one order keeps two threads' commits from deadlocking.
         let mut order: Vec<usize> = (0..cells.len()).collect();
         order.sort_by_key(|&position| cells[position].id());
@@ -160,7 +164,7 @@ impl Param {
             states: states.by_ref().take(cells.len()).collect(),
             operands,
         };
-        commit(changes.into_iter().map(update).collect(), condition.as_ref())
+        without_blocking(|| commit(changes.into_iter().map(update).collect(), condition.as_ref()))
     }
 
     pub(crate) fn id(&self) -> LeafId {

@@ -136,5 +136,5 @@ fn batched(level: &Level, primitive: Primitive, inputs: Values) -> Result<Value>
         (input, trace.is_some())
     };
     let inputs = inputs.into_iter().map(peel).collect();
-    Ok(level.batch(rules::batch(primitive, inputs, level.batch_size())?))
+    Ok(level.batch(rules::batch(primitive, inputs, level)?))
 }

@@ -1,7 +1,7 @@
 //! The reverse pass. It queues ordinary ops, in an order that depends on the graph alone.
 
 use cantus_runtime::op::{Place, Write};
-use cantus_runtime::{Call, Result, View};
+use cantus_runtime::{Call, DType, Result, View};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::node::Source;
@@ -117,14 +117,17 @@ struct Sum {
     windows: Vec<View>,
     parts: Vec<Value>,
     part_elements: usize,
+    /// How many times `whole` has been added to.
+    terms: usize,
 }
 
 impl Sum {
     fn add(&mut self, cotangent: Cotangent, spec: &Spec) -> Result<()> {
         match cotangent {
             Cotangent::Whole(value) => {
+                let dtype = self.next_dtype(spec);
                 self.whole = Some(match self.whole.take() {
-                    Some(whole) => whole.plus(value)?,
+                    Some(whole) => whole.cast(dtype)?.plus(value.cast(dtype)?)?,
                     None => value,
                 });
             }
@@ -133,20 +136,34 @@ impl Sum {
                 self.windows.push(window);
                 self.parts.push(value);
                 if self.part_elements >= spec.shape.iter().product() {
-                    self.whole = Some(std::mem::take(self).total(spec)?);
+                    self.place_parts(spec)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn total(self, spec: &Spec) -> Result<Value> {
-        let Self { whole, windows, parts, .. } = self;
-        if parts.is_empty() {
-            return whole.map_or_else(|| Value::zeros(spec), Ok);
+    fn total(mut self, spec: &Spec) -> Result<Value> {
+        if !self.parts.is_empty() {
+            self.place_parts(spec)?;
         }
-        let write = if whole.is_none() && parts.len() == 1 { Write::Set } else { Write::Add };
-        let place = Place { shape: spec.shape.clone(), has_base: whole.is_some(), write, windows };
-        Value::place(place, whole.into_iter().chain(parts).collect())
+        self.whole.map_or_else(|| Value::zeros(spec), |whole| whole.cast(spec.dtype))
+    }
+
+    /// Half types go on in `f32` from the third term. Two terms round only once anyway.
+    fn next_dtype(&mut self, spec: &Spec) -> DType {
+        self.terms += 1;
+        if self.terms > 2 { spec.dtype.widened() } else { spec.dtype }
+    }
+
+    fn place_parts(&mut self, spec: &Spec) -> Result<()> {
+        let (dtype, has_base) = (self.next_dtype(spec), self.whole.is_some());
+        let write = if !has_base && self.parts.len() == 1 { Write::Set } else { Write::Add };
+        let windows = std::mem::take(&mut self.windows);
+        let place = Place { shape: spec.shape.clone(), has_base, write, windows };
+        let inputs = self.whole.take().into_iter().chain(self.parts.drain(..));
+        let inputs = inputs.map(|input| input.cast(dtype)).collect::<Result<_>>()?;
+        (self.whole, self.part_elements) = (Some(Value::place(place, inputs)?), 0);
+        Ok(())
     }
 }

@@ -133,6 +133,14 @@ impl Deferred {
 
     fn replay(&self) -> Result<Vec<Option<(&'static str, Saved)>>> {
         let recording = &self.recording;
+        let is_own =
+            |frame: &Frame| matches!(frame, Frame::Recording(own) if Arc::ptr_eq(own, recording));
+        if Scope::inspect(|scope| scope.frames.iter().any(is_own)) {
+            bail!(
+                Autograd,
+                "inside `checkpoint`, differentiate with `grad` rather than `backward`"
+            );
+        }
         let replay = Arc::new(Replay {
             recording: recording.clone(),
             level: self.level,
@@ -145,7 +153,9 @@ impl Deferred {
         let _open: Vec<_> = scope.levels.iter().map(Level::hold_open).collect();
         Call::suspend(|| scope.run(&recording.rerun))?;
         let saved = std::mem::take(&mut *replay.saved.lock());
-        if saved.len() == recording.nodes.load(Ordering::Relaxed) { Ok(saved) } else { diverged() }
+        let same = saved.len() == recording.nodes.load(Ordering::Relaxed)
+            && replay.memories_used.load(Ordering::Relaxed) == recording.memories.lock().len();
+        if same { Ok(saved) } else { diverged() }
     }
 }
 

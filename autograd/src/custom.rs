@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cantus_runtime::{Call, Result, ensure};
 
-use crate::{Level, Randomness, Value};
+use crate::{Level, Scope, Value};
 
 /// An op whose rules are ordinary code. It runs on the caller's thread.
 pub trait Custom: Send + Sync {
@@ -40,12 +40,14 @@ pub(crate) fn run(op: &dyn Custom, inputs: &[Value]) -> Result<Value> {
 /// An op over a leading batch axis: each of its rules, under `vmap`.
 pub(crate) struct Batched {
     pub op: Arc<dyn Custom>,
-    pub size: usize,
+    pub level: Level,
 }
 
 impl Batched {
     fn map<T>(&self, body: impl FnOnce(&Level) -> T) -> T {
-        Level::batched(self.size, Randomness::Error, body)
+        // A new level stands in for the one that was taken off, with its size and randomness.
+        let (size, randomness) = self.level.batching().unwrap_or_default();
+        Scope::current().without_level(&self.level).run(|| Level::batched(size, randomness, body))
     }
 }
 

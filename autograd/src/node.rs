@@ -149,7 +149,7 @@ impl Node {
 thread_local! {
     // Neither has a destructor, so both still work while the thread's other locals are dropped.
     static DROPPING: Cell<bool> = const { Cell::new(false) };
-    static TO_DROP: ManuallyDrop<RefCell<Vec<(Edges, Store)>>> =
+    static TO_DROP: ManuallyDrop<RefCell<Vec<(Edges, Store, Source)>>> =
         const { ManuallyDrop::new(RefCell::new(Vec::new())) };
 }
 
@@ -161,7 +161,9 @@ impl Drop for Node {
             return;
         }
         let store = std::mem::replace(self.store.get_mut(), Store::Nothing);
-        let parts = (std::mem::take(&mut self.edges), store);
+        // A custom op may own tensors too.
+        let source = std::mem::replace(&mut self.source, Source::Leaf(LeafId(0)));
+        let parts = (std::mem::take(&mut self.edges), store, source);
         if DROPPING.replace(true) {
             TO_DROP.with(|list| list.borrow_mut().push(parts));
             return;

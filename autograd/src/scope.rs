@@ -47,11 +47,6 @@ impl Scope {
         Self::inspect(|scope| scope.substitutes.as_ref()?.get(&id).cloned())
     }
 
-    /// Whether plain `backward` records on this thread.
-    pub fn is_recording() -> bool {
-        Self::records(&Level::BASE)
-    }
-
     /// Runs `body` under this scope.
     pub fn run<T>(self, body: impl FnOnce() -> T) -> T {
         struct Restore(Scope);
@@ -68,6 +63,15 @@ impl Scope {
     pub(crate) fn with_level(mut self, level: Level) -> Self {
         self.levels.push(level);
         self
+    }
+
+    pub(crate) fn without_level(mut self, level: &Level) -> Self {
+        self.levels.retain(|other| other.id() != level.id());
+        self
+    }
+
+    pub(crate) fn has_no_grad() -> bool {
+        Self::inspect(|scope| scope.records_from > 0)
     }
 
     pub(crate) fn records(level: &Level) -> bool {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cantus_runtime::{Array, DType, Device, Result, Shape, bail, ensure};
 use smallvec::SmallVec;
 
-use crate::{Level, Node};
+use crate::{Level, Node, Scope};
 
 /// The inputs of a primitive.
 pub type Values = SmallVec<[Value; 2]>;
@@ -128,6 +128,25 @@ impl Value {
                 inner.detach().traced(level, Trace::Batched)
             }
             Some(tracer) => tracer.inner.detach(),
+        }
+    }
+
+    /// The same value as an op would return it here: without the history of levels that do not record.
+    /// An op that has nothing to do needs this, or `no_grad` would depend on shapes and devices.
+    #[inline]
+    pub fn into_result(self) -> Self {
+        if self.tracer().is_some() && Scope::has_no_grad() { self.without_paused() } else { self }
+    }
+
+    fn without_paused(self) -> Self {
+        let Some(Tracer { level, inner, trace }) = self.tracer().cloned() else { return self };
+        let inner = inner.without_paused();
+        match trace {
+            Trace::Reverse(_) if !Scope::records(&level) => inner,
+            Trace::Forward(tangent) => {
+                inner.traced(&level, Trace::Forward(tangent.without_paused()))
+            }
+            trace => inner.traced(&level, trace),
         }
     }
 

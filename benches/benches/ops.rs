@@ -4,7 +4,6 @@
 
 use std::time::{Duration, Instant};
 
-use benches::check;
 use cantus::prelude::*;
 use criterion::{Bencher, BenchmarkId, Criterion, Throughput};
 
@@ -13,7 +12,7 @@ const BURST: u64 = 256;
 
 /// Times `op` until the device has finished it.
 fn to_completion(bencher: &mut Bencher<'_>, device: &Device, op: impl Fn() -> Tensor) {
-    check(&op()).unwrap();
+    op().wait().unwrap();
     bencher.iter(|| {
         let result = op();
         device.synchronize().unwrap();
@@ -34,7 +33,7 @@ fn enqueue(criterion: &mut Criterion) {
             let start = Instant::now();
             let sum = (0..BURST).fold(x.clone(), |sum, _| sum + &y);
             let elapsed = start.elapsed();
-            check(&sum).unwrap();
+            sum.wait().unwrap();
             elapsed
         };
         group.bench_function(name, |bencher| {

@@ -6,5 +6,5 @@ mod models;
 mod timing;
 mod workloads;
 
-pub use timing::{Step, check, median_seconds};
+pub use timing::{Step, median_seconds};
 pub use workloads::{WORKLOADS, Workload};

@@ -27,20 +27,13 @@ pub fn median_seconds(step: &mut Step, device: &Device) -> Result<f64> {
     Ok((times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0)
 }
 
-/// Waits for `result` and fails if it did. A failed op does no work and `synchronize` does not
-/// report it, so it would pass for a fast one.
-pub fn check(result: &Tensor) -> Result<()> {
-    // One element carries the error too, and copying them all would flush the caches.
-    let corner = (0..result.rank()?).fold(result.clone(), |view, axis| view.narrow(axis, 0, 1));
-    corner.read().wait().map(drop)
-}
-
 fn time(step: &mut Step, device: &Device) -> Result<Duration> {
     let start = Instant::now();
     let results = step()?;
     device.synchronize()?;
     let elapsed = start.elapsed();
-    results.iter().try_for_each(check)?;
+    // A failed op does no work and `synchronize` does not report it, so it would pass for a fast one.
+    results.iter().try_for_each(Tensor::wait)?;
     Ok(elapsed)
 }
 

@@ -10,7 +10,7 @@ use crate::commit::Skipped;
 use crate::executor::Executor;
 use crate::job::{Job, Task};
 use crate::meta::Meta;
-use crate::sched::{Job as _, Mailbox, Promise, run_actor};
+use crate::sched::{Job as _, Mailbox, Promise, block_on, run_actor};
 use crate::{Allocator, Arrays, Backend, Call, Load, Memory, Result, registry, waiting};
 
 /// How far callers may run ahead of a device.
@@ -104,6 +104,13 @@ impl Device {
     /// Ready when its queue has room.
     pub fn poll_room(self, waker: &Waker) -> Poll<()> {
         self.0.mailbox.poll_room(true, waker)
+    }
+
+    /// Blocks until its queue has room, if an op on this thread would.
+    pub fn wait_for_room(self) {
+        if waiting::may_wait_for_room() {
+            block_on(|waker| self.0.mailbox.poll_room(false, waker));
+        }
     }
 
     /// Waits for all work queued so far. Fails if the device is lost, or with the cause of a skipped

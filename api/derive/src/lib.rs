@@ -13,7 +13,8 @@ use syn::{
 /// Implements `Module` for a struct or enum from its fields.
 ///
 /// `#[module(skip)]` leaves a field out, and `#[module(rename = "name")]` names it in paths. An empty
-/// name puts its parameters directly under the parent.
+/// name puts its parameters directly under the parent. `#[module(training)]` marks a `bool` that
+/// `set_training` sets.
 #[proc_macro_derive(Module, attributes(module))]
 pub fn derive_module(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
     syn::parse(input).and_then(expand).unwrap_or_else(Error::into_compile_error).into()
@@ -25,27 +26,30 @@ struct Part {
     binding: Ident,
     name: String,
     ty: Type,
+    is_mode: bool,
 }
 
 fn part(position: usize, field: &Field) -> Result<Option<Part>> {
     let mut name =
         field.ident.as_ref().map_or(position.to_string(), |ident| ident.unraw().to_string());
-    let mut skip = false;
+    let (mut skip, mut is_mode) = (false, false);
     for attribute in field.attrs.iter().filter(|attribute| attribute.path().is_ident("module")) {
         attribute.parse_nested_meta(|option| {
             if option.path.is_ident("skip") {
                 skip = true;
+            } else if option.path.is_ident("training") {
+                is_mode = true;
             } else if option.path.is_ident("rename") {
                 name = option.value()?.parse::<LitStr>()?.value();
             } else {
-                return Err(option.error("expected `skip` or `rename = \"..\"`"));
+                return Err(option.error("expected `skip`, `training` or `rename = \"..\"`"));
             }
             Ok(())
         })?;
     }
     let member = field.ident.clone().map_or(Member::from(position), Member::Named);
     let binding = format_ident!("part{position}");
-    Ok((!skip).then(|| Part { member, binding, name, ty: field.ty.clone() }))
+    Ok((!skip).then(|| Part { member, binding, name, ty: field.ty.clone(), is_mode }))
 }
 
 fn parts(fields: &Fields) -> Result<Vec<Part>> {
@@ -106,14 +110,14 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
         let dot = if name.is_empty() { "" } else { "." };
         quote!(#visit(#binding, &[path, #name].join(if path.is_empty() { "" } else { #dot }), visitor))
     });
-    let passing = |name: TokenStream, argument: TokenStream| {
-        each_part(&|part| {
-            let (binding, method) = (&part.binding, method(part, name.clone()));
-            quote!(#method(#binding, #argument))
-        })
-    };
-    let visit_mut = passing(quote!(visit_mut), quote!(visitor));
-    let set_training = passing(quote!(set_training), quote!(training));
+    let visit_mut = each_part(&|part| {
+        let (binding, visit_mut) = (&part.binding, method(part, quote!(visit_mut)));
+        quote!(#visit_mut(#binding, visitor))
+    });
+    let set_training = each_part(&|part| {
+        let (binding, set) = (&part.binding, method(part, quote!(set_training)));
+        if part.is_mode { quote!(*#binding = training) } else { quote!(#set(#binding, training)) }
+    });
 
     let name = &input.ident;
     let (impl_generics, type_generics, where_clause) = input.generics.split_for_impl();

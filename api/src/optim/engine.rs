@@ -123,6 +123,9 @@ impl Engine {
 
     #[track_caller]
     pub fn step(&mut self, rule: &dyn Rule, gradients: &Gradients) -> Result<()> {
+        if cantus_autograd::is_replaying() {
+            return Ok(());
+        }
         let earlier = self.pending.pop_front().flatten();
         let queued = serve("step", &[], || {
             earlier.map_or(Ok(()), |verdict| verdict.report())?;
@@ -141,6 +144,13 @@ impl Engine {
             let lowered = programs.entry(dtype).or_insert_with(|| Lowered::new(rule, dtype));
             entry.changes(gradient, lowered.clone()?, &mut changes)?;
         }
+        let updated = changes.iter().map(|change| change.cells[0].id()).collect();
+        ensure!(
+            gradients.keeps_replicas_alike(&updated),
+            Argument,
+            "this step would change some replicas of a parameter and not others; give the optimizer \
+             `DataParallel::params`, and freeze parameters before `backward`"
+        );
         let all_frozen = !self.entries.is_empty()
             && self.entries.iter().all(|entry| !entry.param.is_trainable());
         ensure!(

@@ -1,8 +1,9 @@
 //! Optimizers. Each update is one fused pass that overwrites the parameter and its state.
 //!
-//! A step is all or nothing, across devices too, and does not wait. If one of its gradients fails (a
-//! bad label, say, or no memory), parameters and state stay as they were. The cause is returned once:
-//! by the step after the next, or sooner by [`Device::synchronize`](crate::Device::synchronize).
+//! A step is all or nothing, across devices too. If one of its gradients fails (a bad label, say, or no
+//! memory), parameters and state stay as they were. The cause is returned once: by the step after the
+//! next, or sooner by [`Device::synchronize`](crate::Device::synchronize). So a step does not wait for
+//! its own work, but does block until the one before the last has finished.
 
 mod adamw;
 mod engine;

@@ -3,7 +3,7 @@
 use cantus_autograd::{Leaf, Pass, Value};
 use cantus_runtime::{bail, ensure};
 
-use super::{Valid, op, primitive};
+use super::{Valid, op};
 use crate::options::Backward;
 use crate::{Gradients, Result, Tensor};
 
@@ -68,11 +68,11 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn requires_grad(&self) -> Self {
-        primitive("requires_grad", [self], |[x]| {
+        Self(op("requires_grad", [self], |[x]| {
             x.check_differentiable()?;
             x.check_untransformed()?;
             Ok(Leaf::new(x.value().spec()).track(x.value().array()?.clone()))
-        })
+        }))
     }
 
     /// Whether it depends on a parameter or leaf in a way that reverse mode has recorded.
@@ -97,28 +97,34 @@ impl Tensor {
     /// [`backward`](Self::backward), with options.
     #[track_caller]
     pub fn backward_with(&self, options: Backward) -> Result<Gradients> {
-        op("backward", [self], |[y]| {
-            y.check_untransformed()?;
-            let cotangent = match options.gradient {
-                Some(gradient) => {
-                    gradient.valid()?.check_untransformed()?;
-                    y.seed(gradient.detach().0?)?
-                }
-                None => y.unit_cotangent()?,
-            };
-            let value = y.value();
-            let Some(root) = value.node() else {
-                bail!(
-                    Autograd,
-                    "this depends on no parameter or leaf, or was computed under `no_grad`"
-                );
-            };
-            let only =
-                options.only.transpose()?.map(|ids| ids.into_iter().map(|id| id.0).collect());
-            let found = Pass { retain: options.retain_graph, only }.run(vec![(root, cotangent)])?;
-            Ok(Gradients::from_leaves(
-                found.into_iter().map(|(id, part)| (id, Self::of(part.detach()))),
-            ))
-        })
+        op("backward", [self], |_| backward_from(&[self], options))
     }
+}
+
+/// One reverse pass from the sum of `outputs`, which may lie on different devices.
+pub(crate) fn backward_from(outputs: &[&Tensor], options: Backward) -> Result<Gradients> {
+    let mut seeded = Vec::new();
+    for output in outputs {
+        let y = output.valid()?;
+        y.check_untransformed()?;
+        let cotangent = match &options.gradient {
+            Some(gradient) => {
+                gradient.valid()?.check_untransformed()?;
+                y.seed(gradient.detach().0?)?
+            }
+            None => y.unit_cotangent()?,
+        };
+        let Some(root) = y.value().node().cloned() else {
+            bail!(
+                Autograd,
+                "this depends on no parameter or leaf, or was computed under `no_grad`"
+            );
+        };
+        seeded.push((root, cotangent));
+    }
+    let (nodes, cotangents): (Vec<_>, Vec<_>) = seeded.into_iter().unzip();
+    let roots = nodes.iter().map(|node| &**node).zip(cotangents).collect();
+    let only = options.only.transpose()?.map(|ids| ids.into_iter().map(|id| id.0).collect());
+    let found = Pass { retain: options.retain_graph, only }.run(roots)?;
+    Ok(Gradients::from_leaves(found.into_iter().map(|(id, part)| (id, Tensor::of(part.detach())))))
 }

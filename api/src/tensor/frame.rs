@@ -48,7 +48,7 @@ pub(crate) fn primitive<'a, const N: usize>(
     inputs: [&'a Tensor; N],
     body: impl FnOnce([Valid<'a>; N]) -> Result<Value>,
 ) -> Tensor {
-    Tensor(op(name, inputs, body))
+    Tensor(op(name, inputs, body).map(Value::into_result))
 }
 
 /// An op that is written in other ops.
@@ -58,7 +58,7 @@ pub(crate) fn composed<'a, const N: usize>(
     inputs: [&'a Tensor; N],
     body: impl FnOnce([Valid<'a>; N]) -> Result<Tensor>,
 ) -> Tensor {
-    Tensor(op(name, inputs, |inputs| body(inputs)?.0))
+    primitive(name, inputs, |inputs| body(inputs)?.0)
 }
 
 /// An op with `M` results, which all fail if one does.

@@ -184,6 +184,7 @@ impl Tensor {
     /// | `x[x > 0]` | `x.at(x.gt(0))` |
     ///
     /// Ranges clamp, and positions must be in range. Without lists and tensors the result is a view.
+    /// A single position beside index tensors is applied first, as in PyTorch but not NumPy.
     /// A `bool` index **waits** for its values, because the result's shape depends on them.
     #[doc = example!([[1, 2, 3], [4, 5, 6]].at((-1, 1..)) => [5, 6])]
     #[track_caller]

@@ -51,6 +51,25 @@ impl Tensor {
         })
     }
 
+    /// Waits until it is computed, and fails if it did. It copies at most one element.
+    ///
+    /// ```
+    /// # use cantus::prelude::*;
+    /// assert!(Tensor::from([1, 2]).at(Tensor::from([5])).wait().is_err());
+    /// ```
+    #[track_caller]
+    pub fn wait(&self) -> Result<()> {
+        op("wait", [self], |[x]| {
+            let all = Self::of(x.value().storage().clone().into());
+            if !x.device().0.has_data() {
+                return Ok(());
+            }
+            let corner =
+                |view: Self, (axis, &len): (usize, &usize)| view.narrow(axis, 0, len.min(1));
+            all.shape()?.iter().enumerate().fold(all.clone(), corner).read().wait().map(drop)
+        })
+    }
+
     /// Whether the op that makes it has run or failed. It never waits.
     pub fn is_ready(&self) -> bool {
         self.0.as_ref().map_or(true, |value| value.storage().is_ready())

@@ -222,7 +222,7 @@ impl Tensor {
             let mut end = 0;
             let part = |&len: &usize| {
                 end += len;
-                x.value().slice(axis, Span::run(end - len, len)).map(Self::of)
+                Ok(Self::of(x.value().slice(axis, Span::run(end - len, len))?.into_result()))
             };
             lengths.iter().map(part).collect()
         })

@@ -10,10 +10,11 @@ use cantus_runtime::{bail, ensure};
 use super::tree::{arranged, tensors_of, values_of};
 use super::{Differentiable, Outcome, Tree, as_function, run};
 use crate::tensor::serve;
-use crate::{Result, Tensor};
+use crate::{Param, Result, Tensor};
 
 /// The graph between the inputs and the outputs of one call.
 struct Recording {
+    params: Vec<Param>,
     leaves: Vec<LeafId>,
     outputs: Vec<(Spec, Option<Arc<Node>>)>,
 }
@@ -25,20 +26,21 @@ impl Recording {
     ) -> Result<(O::Tree, Self)> {
         Level::differentiate(|level| {
             let (mut tracked, mut leaves) = (Vec::new(), Vec::new());
-            for variable in inputs.variables() {
+            let params = inputs.trainable();
+            for variable in inputs.variables(&params) {
                 variable.valid()?.check_differentiable()?;
                 let (value, leaf) = level.track(variable.0?);
                 tracked.push(value);
                 leaves.push(leaf);
             }
-            let tree = inputs.run_with(tracked, |inputs| run(|| f(inputs)))?;
+            let tree = inputs.run_with(&params, tracked, |inputs| run(|| f(inputs)))?;
             let (mut values, mut outputs) = (Vec::new(), Vec::new());
             for value in values_of(&tree)? {
                 let (value, node) = level.untrack(value)?;
                 outputs.push((value.spec(), node));
                 values.push(value);
             }
-            Ok((arranged(&tree, values), Self { leaves, outputs }))
+            Ok((arranged(&tree, values), Self { params, leaves, outputs }))
         })
     }
 
@@ -90,6 +92,10 @@ pub fn grad_at<I: Differentiable, O: Outcome>(
 
 /// What `f` returns, and the gradient of its first tensor. Any further tensors are just passed out.
 ///
+/// An outer `backward` can differentiate the results again, so those of a module keep the whole graph
+/// alive, checkpoints and all. Where that is not wanted, call this inside [`no_grad`](super::no_grad):
+/// it then takes the memory that `backward` does.
+///
 /// Under [`vmap`](super::vmap) this gives a gradient for each example:
 ///
 /// ```
@@ -112,7 +118,7 @@ pub fn value_and_grad_at<I: Differentiable, O: Outcome>(
             bail!(Autograd, "the function returned no tensor");
         };
         let parts = recording.pull(vec![loss.valid()?.unit_cotangent()?], false)?;
-        Ok((outputs, inputs.gradient(parts)))
+        Ok((outputs, inputs.gradient(&recording.params, parts)))
     })
 }
 
@@ -135,7 +141,7 @@ impl<I: Differentiable, O: Tree> Pullback<'_, I, O> {
                 Autograd,
                 "{wanted} outputs need as many cotangents"
             );
-            Ok(self.inputs.gradient(self.recording.pull(cotangents, true)?))
+            Ok(self.inputs.gradient(&self.recording.params, self.recording.pull(cotangents, true)?))
         })
     }
 }

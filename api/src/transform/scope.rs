@@ -10,7 +10,7 @@ use super::{Outcome, Tree};
 /// Runs `f` without recording for reverse mode, which saves the graph's memory.
 ///
 /// It holds for this thread. A transform that starts inside still works, and forward mode is not
-/// affected.
+/// affected. A mere `clone` of a tracked tensor is no op, and stays tracked.
 ///
 /// ```
 /// # use cantus::prelude::*;
@@ -30,8 +30,9 @@ pub async fn no_grad_async<F: Future>(future: F) -> F::Output {
 
 /// Runs `f`, and runs it again during the reverse pass instead of keeping its intermediate tensors.
 ///
-/// The gradients are the same bits, also for parameters and tensors that `f` captures. The second run
-/// sees the first one's random draws and parameter values, and repeats no [`Param::set`]. To capture a
+/// The gradients are the same bits, also for parameters and tensors that `f` captures; higher
+/// derivatives may round differently. The second run sees the first one's random draws and parameter
+/// values, and repeats no [`Param::set`]. If it does other work, the reverse pass fails. To capture a
 /// module, clone it: the clone shares its parameters.
 ///
 /// ```

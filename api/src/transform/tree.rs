@@ -86,18 +86,26 @@ pub trait Differentiable {
     /// [`Gradients`].
     type Grad: Tree;
 
+    /// A module's trainable parameters. A transform asks once, since they can be frozen meanwhile, and
+    /// passes the list to the other methods.
     #[doc(hidden)]
-    fn variables(&self) -> Vec<Tensor>;
+    fn trainable(&self) -> Vec<Param> {
+        Vec::new()
+    }
 
     #[doc(hidden)]
-    fn run_with<R>(&self, variables: Vec<Value>, f: impl FnOnce(&Self) -> R) -> R;
+    fn variables(&self, params: &[Param]) -> Vec<Tensor>;
 
     #[doc(hidden)]
-    fn gradient(&self, parts: Vec<Option<Value>>) -> Self::Grad;
+    fn run_with<R>(&self, params: &[Param], variables: Vec<Value>, f: impl FnOnce(&Self) -> R)
+    -> R;
+
+    #[doc(hidden)]
+    fn gradient(&self, params: &[Param], parts: Vec<Option<Value>>) -> Self::Grad;
 
     /// The parts of `tangents`, in the order of the variables.
     #[doc(hidden)]
-    fn tangents(&self, tangents: &Self::Grad) -> Result<Vec<Value>> {
+    fn tangents(_: &[Param], tangents: &Self::Grad) -> Result<Vec<Value>> {
         values_of(tangents)
     }
 }
@@ -107,15 +115,15 @@ macro_rules! differentiable_trees {
         impl<$($generics)*> Differentiable for $type {
             type Grad = Self;
 
-            fn variables(&self) -> Vec<Tensor> {
+            fn variables(&self, _: &[Param]) -> Vec<Tensor> {
                 tensors_of(self)
             }
 
-            fn run_with<R>(&self, variables: Vec<Value>, f: impl FnOnce(&Self) -> R) -> R {
+            fn run_with<R>(&self, _: &[Param], variables: Vec<Value>, f: impl FnOnce(&Self) -> R) -> R {
                 f(&arranged(self, variables))
             }
 
-            fn gradient(&self, parts: Vec<Option<Value>>) -> Self {
+            fn gradient(&self, _: &[Param], parts: Vec<Option<Value>>) -> Self {
                 let mut parts = parts.into_iter();
                 self.map_tensors(&mut |x| parts.next().flatten().map_or_else(|| x.zeros_like(), Tensor::of))
             }
@@ -142,34 +150,38 @@ tuples! {
     (A 0, B 1, C 2, D 3, E 4, F 5)
 }
 
-fn trainable(module: &impl Module) -> impl Iterator<Item = Param> {
-    module.params().into_iter().filter(Param::is_trainable)
-}
-
 impl<M: Module> Differentiable for M {
     type Grad = Gradients;
 
-    fn variables(&self) -> Vec<Tensor> {
-        trainable(self).map(|param| param.tensor()).collect()
+    fn trainable(&self) -> Vec<Param> {
+        self.params().into_iter().filter(Param::is_trainable).collect()
     }
 
-    fn run_with<R>(&self, variables: Vec<Value>, f: impl FnOnce(&Self) -> R) -> R {
-        Scope::current()
-            .substituting(trainable(self).map(|param| param.id()).zip(variables))
-            .run(|| f(self))
+    fn variables(&self, params: &[Param]) -> Vec<Tensor> {
+        params.iter().map(|param| param.tensor()).collect()
     }
 
-    fn gradient(&self, parts: Vec<Option<Value>>) -> Gradients {
-        let found = trainable(self)
+    fn run_with<R>(
+        &self,
+        params: &[Param],
+        variables: Vec<Value>,
+        f: impl FnOnce(&Self) -> R,
+    ) -> R {
+        Scope::current().substituting(params.iter().map(Param::id).zip(variables)).run(|| f(self))
+    }
+
+    fn gradient(&self, params: &[Param], parts: Vec<Option<Value>>) -> Gradients {
+        let found = params
+            .iter()
             .zip(parts)
             .filter_map(|(param, part)| Some((param.id(), Tensor::of(part?))));
         Gradients::from_leaves(found)
     }
 
-    fn tangents(&self, tangents: &Gradients) -> Result<Vec<Value>> {
-        let tangent = |param: Param| {
-            tangents.get(&param).cloned().unwrap_or_else(|| param.tensor().zeros_like())
+    fn tangents(params: &[Param], tangents: &Gradients) -> Result<Vec<Value>> {
+        let tangent = |param: &Param| {
+            tangents.get(param).cloned().unwrap_or_else(|| param.tensor().zeros_like())
         };
-        trainable(self).map(|param| tangent(param).0).collect()
+        params.iter().map(|param| tangent(param).0).collect()
     }
 }

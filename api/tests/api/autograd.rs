@@ -153,3 +153,34 @@ fn the_graph_names_ops_and_call_sites() {
     );
     assert!(x.graph().unwrap().nodes().is_empty());
 }
+
+#[test]
+fn no_grad_also_cuts_ops_that_have_nothing_to_do() {
+    let idle: [fn(&Tensor) -> Tensor; 8] = [
+        |x| x.at(..1),
+        |x| x.reshape(1),
+        |x| x.to(&Device::cpu(0)),
+        |x| x.cast(DType::F64),
+        |x| x.dropout(0.0),
+        |x| x.real(),
+        |x| x.chunk::<1>(0)[0].clone(),
+        |x| Tensor::einsum("i->i", &[x]),
+    ];
+    let x = Tensor::from([3.0]);
+    for op in idle {
+        assert_eq!(values(&grad(|x| (x * no_grad(|| op(x))).sum_all())(&x)), [3.0]);
+        assert!(!no_grad(|| op(&x.requires_grad())).is_tracked());
+    }
+    assert!(no_grad(|| x.requires_grad()).is_tracked());
+}
+
+#[test]
+fn a_half_precision_gradient_with_many_terms_adds_up_in_f32() {
+    let x = Tensor::ones(2, (&Device::cpu(0), DType::BF16)).requires_grad();
+    let whole = Tensor::cat(&[&x; 1000], 0);
+    let sliced = Tensor::cat(&(0..2000).map(|i| x.narrow(0, i % 2, 1)).collect::<Vec<_>>(), 0);
+    for uses in [whole, sliced] {
+        let gradient = uses.sum_all().backward().unwrap().wrt(&x);
+        assert_eq!((gradient.dtype().unwrap(), values(&gradient)), (DType::BF16, vec![1000.0; 2]));
+    }
+}

@@ -82,3 +82,31 @@ fn a_function_that_does_something_else_the_second_time_is_an_error() {
         assert!(matches!(kind, ErrorKind::Autograd | ErrorKind::Shape));
     }
 }
+
+#[test]
+fn a_draw_that_is_made_only_the_first_time_is_an_error() {
+    let (x, cache) = (Tensor::from([1.0; 8]).requires_grad(), std::sync::OnceLock::new());
+    let y = checkpoint(&x, move |x| {
+        let _ = cache.get_or_init(|| x.randn_like());
+        x.dropout(0.5)
+    });
+    assert_eq!(y.sum_all().backward().unwrap_err().kind(), ErrorKind::Autograd);
+}
+
+#[test]
+fn recomputing_does_not_rewind_a_generator() {
+    let (x, generator) = (Tensor::from([1.0; 8]).requires_grad(), Generator::new(0));
+    let inner = generator.clone();
+    let y = checkpoint(&x, move |x| {
+        inner.set_state([5, 0]);
+        x.dropout_with(0.5, &inner)
+    });
+    assert_eq!(values(&y.sum_all().backward().unwrap().wrt(&x)), values(&y));
+    assert_eq!(generator.state(), [5, 1]);
+}
+
+#[test]
+fn backward_inside_a_checkpoint_points_to_grad() {
+    let inside = checkpoint(&Tensor::from(1.0), |x| x.requires_grad().sin().backward());
+    assert!(inside.unwrap_err().to_string().contains("`grad`"));
+}

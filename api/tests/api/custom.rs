@@ -178,3 +178,36 @@ fn an_ops_name_stays_text_in_dot() {
     let dot = Tensor::custom(op, &[Tensor::from(1.0).requires_grad()]).graph().unwrap().to_dot();
     assert!(dot.contains(r#"[label="a \"simple\" op\n"#), "{dot}");
 }
+
+#[test]
+fn a_long_chain_of_ops_that_own_tensors_drops() {
+    let mut x = Tensor::from(1.0).requires_grad();
+    for _ in 0..50_000 {
+        let owned = x.clone();
+        let backward = move |_: &Tensor, _: &Tensor| Ok(vec![Some(owned.clone())]);
+        x = Tensor::custom(Simple(Tensor::clone, backward), &[&x]);
+    }
+    assert!(x.is_tracked());
+    std::thread::Builder::new().stack_size(256 << 10).spawn(|| drop(x)).unwrap().join().unwrap();
+}
+
+#[test]
+fn a_random_op_follows_the_randomness_of_vmap() {
+    let noisy = |x: &Tensor| {
+        Tensor::custom(
+            Simple(|x: &Tensor| x + x.rand_like(), |_: &Tensor, _: &Tensor| Ok(vec![None])),
+            &[x],
+        )
+    };
+    let rows = |randomness| {
+        vmap_with(
+            &Tensor::zeros([2, 4], &Device::cpu(0)),
+            Vmap::new().randomness(randomness),
+            noisy,
+        )
+    };
+    let are_equal = |rows: Tensor| values(&rows.at(0)) == values(&rows.at(1));
+    assert!(are_equal(rows(Randomness::Same).unwrap()));
+    assert!(!are_equal(rows(Randomness::Different).unwrap()));
+    assert!(rows(Randomness::Error).is_err());
+}

@@ -15,17 +15,8 @@ fn names(list: Vec<(String, Param)>) -> Vec<String> {
     list.into_iter().map(|(name, _)| name).collect()
 }
 
-/// Remembers the mode that it was told.
-#[derive(Clone)]
-struct Mode(bool);
-
-impl Module for Mode {
-    fn visit(&self, _: &str, _: &mut dyn FnMut(&str, &Param)) {}
-    fn visit_mut(&mut self, _: &mut dyn FnMut(&mut Param)) {}
-    fn set_training(&mut self, training: bool) {
-        self.0 = training;
-    }
-}
+#[derive(Module, Clone)]
+struct Mode(#[module(training)] bool, bool);
 
 #[derive(Module, Clone)]
 enum Either {
@@ -56,7 +47,7 @@ fn the_derive_names_every_parameter_and_passes_on_the_mode() {
         flat: nn::Linear::new(1, 1, &Device::cpu(0)).unwrap().without_bias(),
         renamed: Some(param(1.0)),
         absent: None,
-        list: vec![[Either::Nothing, Either::Pair(param(2.0), Box::new(Mode(true)))]],
+        list: vec![[Either::Nothing, Either::Pair(param(2.0), Box::new(Mode(true, true)))]],
         map: [("key".to_owned(), param(3.0))].into(),
         count: Param::buffer(Tensor::from(0)).unwrap(),
         path: 7,
@@ -65,7 +56,7 @@ fn the_derive_names_every_parameter_and_passes_on_the_mode() {
     assert_eq!(names(module.named_params()), ["type", "weight", "ln.f", "list.0.1.0", "map.key"]);
     assert_eq!(names(module.named_buffers()), ["count"]);
     module.set_training(false);
-    assert!(matches!(&module.list[0][1], Either::Pair(_, mode) if !mode.0));
+    assert!(matches!(&module.list[0][1], Either::Pair(_, mode) if !mode.0 && mode.1));
 }
 
 #[test]
@@ -134,4 +125,29 @@ fn a_linear_layer_starts_as_in_pytorch() {
     let weight = layer.weight.tensor();
     assert!((0.0499..=0.050001).contains(&values(&weight.abs().amax(..))[0]));
     assert!((values(&weight.std(..))[0] - 0.05 / 3f64.sqrt()).abs() < 2e-4);
+}
+
+#[test]
+fn a_move_that_runs_out_of_memory_leaves_the_module_as_it_was() {
+    let (mut model, small) = (Mlp::new(&Device::cpu(0)), own_device());
+    let before = weights(&model);
+    small.set_memory_limit(400);
+    assert_eq!(model.move_to(&small).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(weights(&model), before);
+    assert!(model.params().iter().all(|param| param.device() == Device::cpu(0)));
+}
+
+#[test]
+fn a_kernel_can_take_a_parameter_while_an_update_waits_for_room() {
+    let device = own_device();
+    let weight = Param::new(Tensor::zeros(1, &device)).unwrap();
+    let (one, seen) = (Tensor::ones(1, &device), weight.clone());
+    let taken = Tensor::kernel(&[&one], 1, DType::F32, move |_, _| {
+        // Long enough for the updates below to fill the queue.
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        seen.tensor().shape().map(drop)
+    });
+    (0..2000).for_each(|_| weight.set(&one).unwrap());
+    taken.wait().unwrap();
+    assert_eq!(values(&weight.tensor()), [1.0]);
 }

@@ -83,3 +83,44 @@ fn batches_that_cannot_be_shared_are_refused() {
     assert_eq!(kind([&batch(4, 1, &cpu)[0], &batch(5, 1, &cpu)[1]]), ErrorKind::Shape);
     assert!(DataParallel::new(Mlp::new(&cpu), &[]).is_err());
 }
+
+#[test]
+fn a_step_that_would_part_the_replicas_is_refused() {
+    let ((model, _), batch) = (replicated(2), batch(4, 1, &Device::cpu(0)));
+    let (before, (_, gradients)) =
+        (weights(model.module()), model.backward(batch.each_ref(), Mlp::loss).unwrap());
+    assert!(optim::Sgd::new(model.module().params(), 0.1).step(&gradients).is_err());
+    model.module().out.weight.set_trainable(false);
+    assert!(optim::Sgd::new(model.params(), 0.1).step(&gradients).is_err());
+    assert!(model.replicas().all(|replica| weights(replica) == before));
+    let biases = model.named_params().into_iter().filter(|(name, _)| name.ends_with("bias"));
+    optim::Sgd::new(biases.map(|(_, bias)| bias), 0.1).step(&gradients).unwrap();
+    assert!(model.replicas().all(|replica| weights(replica) == weights(model.module())));
+}
+
+#[test]
+fn gradients_flow_on_into_a_tracked_batch_and_ignored_labels_weigh_nothing() {
+    let (cpu, (model, _)) = (Device::cpu(0), replicated(2));
+    let (leaf, labels) = (batch(4, 1, &cpu)[0].requires_grad(), Tensor::from([0, 1, -100, -100]));
+    let expected = Mlp::new(&cpu).loss([&leaf.sin(), &labels]);
+    let summed = |net: &Mlp, [x, labels]: [&Tensor; 2]| {
+        let options = ClassLoss::new().reduction(Reduction::Sum);
+        [net.logits(x).cross_entropy_with(labels, options), labels.ne(-100).sum_all()]
+    };
+    let (loss, gradients) = model.backward_weighted([&leaf.sin(), &labels], summed).unwrap();
+    assert_close(&loss, &expected);
+    assert_close(&gradients.wrt(&leaf), &expected.backward().unwrap().wrt(&leaf));
+}
+
+#[test]
+fn replicas_end_a_pass_with_the_first_ones_buffers() {
+    let module =
+        vec![Param::new(Tensor::from(1.0)).unwrap(), Param::buffer(Tensor::from(0.0)).unwrap()];
+    let model = DataParallel::new(module, &[own_device(), own_device()]).unwrap();
+    let loss = |module: &Vec<Param>, [x]: [&Tensor; 1]| {
+        module[1].set(&x.mean_all()).unwrap();
+        x.mean_all() * module[0].tensor()
+    };
+    drop(model.backward([&Tensor::from([1.0, 9.0])], loss).unwrap());
+    assert!(model.replicas().all(|replica| replica[1].tensor().item::<f64>().unwrap() == 1.0));
+}

@@ -184,3 +184,25 @@ fn a_tensor_that_outlives_grad_is_a_plain_value() {
     assert!(!escaped.exp().is_tracked());
     assert_eq!(values(&grad(|y| y * &escaped)(&escaped)), [4.0]);
 }
+
+#[test]
+fn freezing_a_parameter_midway_does_not_shift_the_gradients() {
+    let params =
+        vec![Param::new(Tensor::from(1.0)).unwrap(), Param::new(Tensor::from(1.0)).unwrap()];
+    let gradients = grad_at(&params, |params| {
+        params[0].set_trainable(false);
+        params[0].tensor() * 10.0 + params[1].tensor() * 3.0
+    });
+    assert_eq!(values(&gradients.unwrap().wrt(&params[1])), [3.0]);
+}
+
+#[test]
+fn under_no_grad_a_modules_gradients_hold_no_graph() {
+    let device = crate::fixtures::own_device();
+    let (model, [x, labels]) = (Mlp::new(&device), batch(1000, 1, &device));
+    let in_use = || device.synchronize().map(|()| device.memory().in_use).unwrap();
+    let before = in_use();
+    let gradients = no_grad(|| grad_at(&model, |model| model.loss([&x, &labels]))).unwrap();
+    let own: usize = gradients.iter().map(|(_, gradient)| gradient.numel().unwrap() * 8).sum();
+    assert_eq!((gradients.len(), in_use() - before), (4, own));
+}

@@ -7,10 +7,11 @@ use cantus_runtime::op::{Conv, ConvForm, Place};
 use cantus_runtime::{Op, Result, Shape, Span, View};
 
 use crate::custom::Batched;
-use crate::{Primitive, Spec, Value, Values, apply};
+use crate::{Level, Primitive, Spec, Value, Values, apply};
 
 /// Each input comes with whether it has the batch axis.
-pub fn batch(primitive: Primitive, mut inputs: Vec<(Value, bool)>, size: usize) -> Result<Value> {
+pub fn batch(primitive: Primitive, mut inputs: Vec<(Value, bool)>, level: &Level) -> Result<Value> {
+    let size = level.batch_size();
     // With shared weights the batch is just more rows, or more images.
     if let (Primitive::Op(op), [(x, true), (weight, false)]) = (&primitive, &inputs[..])
         && match op {
@@ -30,7 +31,7 @@ pub fn batch(primitive: Primitive, mut inputs: Vec<(Value, bool)>, size: usize) 
     let shifted = match primitive {
         Primitive::Transfer(_) => primitive,
         Primitive::View(view) => Primitive::View(shift_view(&view, size)),
-        Primitive::Custom(op) => Primitive::Custom(Arc::new(Batched { op, size })),
+        Primitive::Custom(op) => Primitive::Custom(Arc::new(Batched { op, level: level.clone() })),
         Primitive::Op(op) => Primitive::Op(match op {
             Op::Fill(..) | Op::Copy | Op::Map(_) | Op::Matmul | Op::Pool(..) => op,
             Op::Place(place) => Op::Place(Arc::new(Place {

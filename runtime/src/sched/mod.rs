@@ -13,4 +13,5 @@ mod tracker;
 pub use actor::{Job, Worker, run_actor};
 pub use mailbox::{Load, Mailbox};
 pub use pool::{Memory, MemoryStats, Pool};
+pub use signal::block_on;
 pub use slot::{Failure, Promise, Slot};

@@ -6,7 +6,7 @@ use std::path::Path;
 use crate::table;
 
 /// They describe, read, differentiate or extend tensors, or build options.
-const NOT_OPS: &str = "failed attempt shape dims dim rank numel dtype device read to_vec item is_ready \
+const NOT_OPS: &str = "failed attempt shape dims dim rank numel dtype device read to_vec item wait is_ready \
     requires_grad is_tracked backward backward_with custom kernel";
 
 fn is_name(word: &str) -> bool {

@@ -105,7 +105,7 @@ fn evaluate(equation: &str, values: Vec<Value>) -> Result<Value> {
     }
     let result = terms.remove(0);
     let order = result.axes(&output);
-    result.value.permute(&order)
+    result.value.permute(&order).map(Value::into_result)
 }
 
 impl Tensor {
