@@ -1,6 +1,5 @@
 //! The one mutable thing: a shared cell with an identity, which changes only through a commit.
 
-use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -148,7 +147,8 @@ impl Param {
         let condition = condition.map(|flag| flag.valid()?.value().array().cloned()).transpose()?;
         let cells: Vec<Self> = changes.iter().flat_map(|change| change.cells.clone()).collect();
         // Waiting for room under the locks would hold up every reader, and a kernel may be one.
-        let devices: HashSet<Device> = cells.iter().map(Self::device).collect();
+        let mut devices: Vec<Device> = cells.iter().map(Self::device).collect();
+        devices.dedup();
         devices.iter().for_each(|device| device.0.wait_for_room());
         // Locking in one order keeps two threads' commits from deadlocking.
         let mut order: Vec<usize> = (0..cells.len()).collect();
