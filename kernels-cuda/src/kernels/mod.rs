@@ -1,0 +1,1 @@
+//! Turns each primitive into launches.

@@ -1,0 +1,62 @@
+//! What the kernels need from a GPU. They know nothing of the driver, so their sources can also be
+//! collected and compiled on a machine that has none.
+
+use cantus_runtime::{DType, Error, Result};
+
+/// One kernel and its grid.
+pub struct Launch<'a> {
+    /// Identifies the source: equal keys mean equal sources. It must be cheap to make.
+    pub key: &'a [u8],
+    /// Makes CUDA C++ that includes no header and defines `struct Params` and
+    /// `extern "C" __global__ void kernel(const Params p)`. Shared memory is static. It is compiled
+    /// with `--std=c++17 --fmad=false`.
+    pub source: &'a dyn Fn() -> String,
+    /// The number of blocks; at least one.
+    pub blocks: u32,
+    /// The threads of a block.
+    pub threads: u32,
+    /// The bytes of `Params`, at most 4,096, in whole words so that they are aligned.
+    pub params: &'a [u64],
+}
+
+/// A batch of matrices in device memory. Strides count elements, and none is negative.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrices {
+    /// The address of the first element.
+    pub address: u64,
+    /// Whether neighbours in a column, rather than in a row, are adjacent.
+    pub by_columns: bool,
+    /// The step between rows, or between columns; at least their length.
+    pub leading: usize,
+    /// The step between matrices, which may be zero.
+    pub batch_stride: usize,
+}
+
+/// `[batch, m, k]` times `[batch, k, n]` into packed `[batch, m, n]`. No size is zero.
+#[derive(Clone, Copy, Debug)]
+pub struct Product {
+    /// A floating-point or complex dtype. Half types accumulate in `f32`.
+    pub dtype: DType,
+    /// `batch`, `m`, `n` and `k`.
+    pub sizes: [usize; 4],
+    /// The left factor.
+    pub left: Matrices,
+    /// The right factor.
+    pub right: Matrices,
+    /// The address of the result.
+    pub output: u64,
+}
+
+/// Queues work on a device's compute stream, in order. Nothing here waits for the device.
+pub trait Launcher {
+    /// Compiles the kernel if it is new, and launches it.
+    fn launch(&mut self, launch: Launch<'_>) -> Result<()>;
+
+    /// Multiplies with cuBLAS. Returns false, having done nothing, if that is not installed or cannot
+    /// take these sizes.
+    fn multiply(&mut self, product: &Product) -> Result<bool>;
+
+    /// The address of two zeroed 64-bit words for the op at hand. A kernel that meets bad data stays in
+    /// bounds and makes the first word non-zero; the op's output then fails with `explain` of both.
+    fn status(&mut self, explain: Box<dyn FnOnce([u64; 2]) -> Error + Send>) -> Result<u64>;
+}
