@@ -8,7 +8,7 @@ use crate::job::{Job, Output, Task};
 use crate::memory::{BufferSlot, HostData};
 use crate::sched::Promise;
 use crate::{
-    Call, DType, Device, Element, Error, Layout, Op, Operand, Result, View, ensure, waiting,
+    Buffer, Call, DType, Device, Element, Error, Layout, Op, Operand, Result, View, ensure, waiting,
 };
 
 /// The inputs of an op.
@@ -56,6 +56,12 @@ impl Array {
         if device == self.device {
             return Ok(self);
         }
+        if device.is_peer_of(self.device) {
+            let source = self.contiguous()?;
+            let (home, layout, dtype) = (source.device, source.layout.clone(), source.dtype);
+            let lent = Self::queue(home, layout, dtype, smallvec![source], Task::Lend);
+            return lent.copied_by(device, Task::Fetch);
+        }
         self.on_host()?.copied_by(device, Task::Upload)
     }
 
@@ -76,7 +82,8 @@ impl Array {
 
     /// Whether the op that makes it is known to have failed. Never waits.
     pub fn has_failed(&self) -> bool {
-        matches!(self.slot.get(), Some(Err(_)))
+        let failed = |buffer: &Buffer| buffer.checks.failure().is_some();
+        self.slot.get().is_some_and(|result| result.as_ref().map_or(true, failed))
     }
 
     /// Where its elements lie.

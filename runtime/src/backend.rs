@@ -3,13 +3,13 @@
 //! A back end may only launch work and finish it later, provided that it runs launches in order.
 //! An output is published as soon as it is launched, since later launches on the device come after
 //! it, and freed buffers are reused in that same order. Whatever leaves the device waits for a
-//! [`Fence`].
+//! [`Fence`]. Bad data that a kernel meets after `launch` has returned is reported by a [`Check`].
 
 use std::sync::Arc;
 
 use crate::op::Program;
 use crate::sched::{Promise, Slot};
-use crate::{Allocator, DType, Error, Layout, Op, Result};
+use crate::{Allocator, Check, DType, Device, Error, Layout, Op, Result, bail};
 
 /// A tensor as a kernel sees it. Only the runtime makes one, and every element that its layout
 /// reaches lies in a live buffer.
@@ -63,6 +63,12 @@ pub trait Backend {
         scratch: &'static Allocator,
     ) -> Result<()>;
 
+    /// Hands over a check that the last `launch` left, until there is none. Each must be resolved
+    /// without a further call of the back end. A [`Host`](crate::Residence::Host) device is not asked.
+    fn take_check(&mut self) -> Option<Check> {
+        None
+    }
+
     /// Runs `program` on each element of `operands`, which have one non-empty shape, and overwrites
     /// operand `i` with result `i`. All results see the old values. The overwritten operands are
     /// packed and overlap nothing. If `condition`, one `bool`, is false, nothing is written.
@@ -80,6 +86,12 @@ pub trait Backend {
 
     /// Copies contiguous, non-empty `source` on the device to packed `target` in host memory.
     fn download(&mut self, source: Operand<'_>, target: Operand<'_>) -> Result<()>;
+
+    /// Copies contiguous, non-empty `source` on `peer`, a device of the same
+    /// [family](crate::Residence::Linked), to packed `target`. The peer has finished writing it.
+    fn fetch(&mut self, peer: Device, _source: Operand<'_>, _target: Operand<'_>) -> Result<()> {
+        bail!(Device, "this device cannot read the memory of {peer}")
+    }
 
     /// A fence behind all that was launched so far, or `None` if that has finished.
     fn fence(&mut self) -> Option<Fence>;

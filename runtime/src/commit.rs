@@ -3,12 +3,14 @@
 //! Each device runs two jobs, and both accept failed inputs. [`Prepare`] takes sole ownership of the
 //! state, which is all the allocation there is, and gives the device's verdict. [`Apply`] waits for
 //! the verdicts of all devices, and then either updates in place or passes the buffers on untouched.
+//! A verdict is withheld while an input has unresolved checks, which parks `Apply` and not the actor.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
+use crate::check::Checks;
 use crate::executor::Executor;
 use crate::job::{BufferPromise, Job, Task};
 use crate::op::Program;
@@ -134,11 +136,11 @@ pub(crate) struct Prepare {
 
 impl Prepare {
     pub fn run(self, executor: &mut Executor, mut inputs: Arrays, call: Call) {
-        let mut outcome = first_failure(&inputs);
+        let mut outcome = first_failure(&inputs).and_then(|()| Checks::inherited(&inputs));
         inputs.truncate(self.states.len());
         for (mut state, promise) in inputs.into_iter().zip(self.states) {
             if outcome.is_ok() {
-                match Self::own(executor, &mut state) {
+                match Self::own(executor, &mut state, call) {
                     Ok(buffer) => {
                         promise.fill(Ok(buffer));
                         continue;
@@ -150,17 +152,20 @@ impl Prepare {
             }
             promise.fill(Buffer::pass_on(state.slot));
         }
-        self.verdict.fill(outcome.map(|()| Buffer::empty()));
+        match outcome {
+            Ok(checks) => checks.then_publish(self.verdict, Buffer::empty()),
+            Err(error) => self.verdict.fill(Err(error)),
+        }
     }
 
     /// The state's own buffer, or a copy if other handles can still see it.
-    fn own(executor: &mut Executor, state: &mut Array) -> Result<Buffer> {
+    fn own(executor: &mut Executor, state: &mut Array, call: Call) -> Result<Buffer> {
         let bytes = state.bytes();
         if let Some(buffer) = Buffer::claim(&mut state.slot, bytes) {
             return Ok(buffer);
         }
         let (_, output) = Array::promised(state.device(), state.layout().clone(), state.dtype());
-        executor.compute(&Op::Copy, std::slice::from_mut(state), &output)
+        executor.compute(&Op::Copy, std::slice::from_mut(state), &output, call)
     }
 }
 

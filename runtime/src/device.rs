@@ -23,6 +23,9 @@ pub enum Residence {
     Host,
     /// In memory that only the back end can reach.
     Remote(Box<dyn Memory>),
+    /// As `Remote`, but devices of one family, which the string names, can
+    /// [`fetch`](Backend::fetch) from each other.
+    Linked(Box<dyn Memory>, &'static str),
     /// Nowhere: memory is only counted.
     Nowhere,
 }
@@ -34,6 +37,7 @@ struct Shared {
     /// Host memory for data that enters or leaves a device whose own memory is elsewhere.
     staging: Option<Allocator>,
     has_data: bool,
+    family: Option<&'static str>,
     skipped: Skipped,
     running: AtomicBool,
 }
@@ -51,9 +55,12 @@ impl Device {
         backend: impl FnOnce() -> Box<dyn Backend> + Send + 'static,
     ) -> Self {
         let has_data = !matches!(residence, Residence::Nowhere);
+        let family = if let Residence::Linked(_, family) = residence { Some(family) } else { None };
         let (allocator, staging) = match residence {
             Residence::Host => (Allocator::host(), None),
-            Residence::Remote(memory) => (Allocator::remote(memory), Some(Allocator::host())),
+            Residence::Remote(memory) | Residence::Linked(memory, _) => {
+                (Allocator::remote(memory), Some(Allocator::host()))
+            }
             Residence::Nowhere => (Allocator::remote(Box::new(Meta)), Some(Allocator::host())),
         };
         let device = Self(Box::leak(Box::new(Shared {
@@ -62,6 +69,7 @@ impl Device {
             allocator,
             staging,
             has_data,
+            family,
             skipped: Skipped::default(),
             running: AtomicBool::new(true),
         })));
@@ -125,6 +133,10 @@ impl Device {
     /// Whether its thread is alive.
     pub fn is_running(self) -> bool {
         self.0.running.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn is_peer_of(self, other: Self) -> bool {
+        self.0.family.is_some() && self.0.family == other.0.family
     }
 
     pub(crate) fn host_allocator(self) -> &'static Allocator {

@@ -10,11 +10,12 @@ use std::task::{Poll, Waker};
 
 use smallvec::SmallVec;
 
+use crate::check::Checks;
 use crate::job::{BufferPromise, Job, Output, Task};
 use crate::sched::{Job as _, Worker};
 use crate::{
     Allocator, Array, Arrays, Backend, Buffer, Call, Device, Error, Fence, Op, Operand, Result,
-    error,
+    error, waiting,
 };
 
 /// Jobs that were launched before a fence.
@@ -23,13 +24,23 @@ struct InFlight {
     jobs: usize,
     /// Memory that the device may still be reading.
     sources: Arrays,
-    /// A result that the host may see only after the fence.
+    /// A result that others may see only after the fence, and after its buffer's checks.
     withheld: Option<(BufferPromise, Buffer)>,
+}
+
+/// Which way a copy crosses the edge of the device.
+#[derive(Clone, Copy)]
+enum Route {
+    Upload,
+    Download,
+    Fetch,
 }
 
 pub(crate) struct Executor {
     pub device: Device,
     backend: Box<dyn Backend>,
+    /// Whether the back end may finish late, so that buffers may carry checks.
+    late: bool,
     in_flight: VecDeque<InFlight>,
     /// Jobs run since the last fence.
     unfenced: usize,
@@ -47,36 +58,49 @@ impl Worker<Job> for Executor {
         }
         let Job { task, mut inputs, call } = job;
         let mut withheld = None;
-        let crosses_edge = matches!(task, Task::Upload(_) | Task::Download(_) | Task::Barrier(_));
+        let reads_outside = matches!(task, Task::Upload(_) | Task::Download(_) | Task::Fetch(_));
         match task {
             Task::Compute(op, output) => {
-                let result = self.compute(&op, &mut inputs, &output);
+                let result = self.compute(&op, &mut inputs, &output, call);
                 let result = result.map_err(|error| self.blame(error, call, &inputs));
                 inputs.clear();
-                output.promise.fill(result);
+                match result {
+                    Ok(buffer) if self.late && waiting::is_synchronous() => {
+                        withheld = Some((output.promise, buffer));
+                    }
+                    result => output.promise.fill(result),
+                }
             }
             Task::Adopt(data, output) => {
                 let result = self.device.host_allocator().adopt(data);
                 output.promise.fill(result.map_err(|error| self.blame(error, call, &[])));
             }
             Task::Upload(output) => {
-                let result = self.cross(&inputs[0], &output, true);
+                let result = self.cross(&inputs[0], &output, Route::Upload);
                 let result = result.map_err(|error| self.blame(error, call, &inputs));
                 if self.device.is_host() {
                     inputs.clear();
                 }
                 output.promise.fill(result);
             }
-            Task::Download(output) => match self.cross(&inputs[0], &output, false) {
+            Task::Download(output) => match self.cross(&inputs[0], &output, Route::Download) {
                 Ok(buffer) => withheld = Some((output.promise, buffer)),
                 Err(error) => output.promise.fill(Err(self.blame(error, call, &inputs))),
             },
+            Task::Lend(output) => match Buffer::pass_on(inputs.remove(0).slot) {
+                Ok(buffer) => withheld = Some((output.promise, buffer)),
+                Err(error) => output.promise.fill(Err(error)),
+            },
+            Task::Fetch(output) => {
+                let result = self.cross(&inputs[0], &output, Route::Fetch);
+                output.promise.fill(result.map_err(|error| self.blame(error, call, &inputs)));
+            }
             Task::Prepare(prepare) => prepare.run(self, std::mem::take(&mut inputs), call),
             Task::Apply(apply) => apply.run(self, std::mem::take(&mut inputs), call),
             Task::Barrier(promise) => withheld = Some((promise, Buffer::empty())),
         }
         self.unfenced += 1;
-        if crosses_edge {
+        if reads_outside || withheld.is_some() {
             self.fence(inputs, withheld);
         }
     }
@@ -96,7 +120,8 @@ impl Worker<Job> for Executor {
 
 impl Executor {
     pub fn new(device: Device, backend: Box<dyn Backend>) -> Self {
-        Self { device, backend, in_flight: VecDeque::new(), unfenced: 0, finished: 0, lost: None }
+        let (late, in_flight) = (!device.is_host(), VecDeque::new());
+        Self { device, backend, late, in_flight, unfenced: 0, finished: 0, lost: None }
     }
 
     /// Calls the back end, turning a panic into an error.
@@ -109,8 +134,30 @@ impl Executor {
         error.during(call, inputs.iter().map(Array::describe), Some(self.device))
     }
 
-    /// Runs `op` into a donated input or a new buffer.
-    pub fn compute(&mut self, op: &Op, inputs: &mut [Array], output: &Output) -> Result<Buffer> {
+    /// Runs `op`. The result carries its own checks and those of its inputs.
+    #[inline]
+    pub fn compute(
+        &mut self,
+        op: &Op,
+        inputs: &mut [Array],
+        output: &Output,
+        call: Call,
+    ) -> Result<Buffer> {
+        if !self.late {
+            return self.launch(op, inputs, output);
+        }
+        let mut checks = Checks::inherited(inputs)?;
+        let launched = self.launch(op, inputs, output);
+        while let Some(check) = self.backend.take_check() {
+            checks.add(check, call, inputs, self.device);
+        }
+        let mut buffer = launched?;
+        buffer.checks = checks;
+        Ok(buffer)
+    }
+
+    /// Launches `op` into a donated input or a new buffer.
+    fn launch(&mut self, op: &Op, inputs: &mut [Array], output: &Output) -> Result<Buffer> {
         let (bytes, allocator) = (output.bytes(), self.device.allocator());
         if bytes == 0 && !matches!(op, Op::Scatter(..) | Op::Custom(_)) {
             return Ok(Buffer::empty());
@@ -138,16 +185,22 @@ impl Executor {
         Ok(buffer)
     }
 
-    fn cross(&mut self, source: &Array, output: &Output, inward: bool) -> Result<Buffer> {
-        let allocator = if inward { self.device.allocator() } else { self.device.host_allocator() };
-        let buffer = self.allocate(allocator, output.bytes())?;
-        let source = source.operand()?;
+    fn cross(&mut self, source: &Array, output: &Output, route: Route) -> Result<Buffer> {
+        let checks = Checks::inherited(std::slice::from_ref(source))?;
+        let allocator = match route {
+            Route::Upload | Route::Fetch => self.device.allocator(),
+            Route::Download => self.device.host_allocator(),
+        };
+        let mut buffer = self.allocate(allocator, output.bytes())?;
+        buffer.checks = checks;
+        let (home, source) = (source.device(), source.operand()?);
         let target =
             Operand { address: buffer.address(), layout: &output.layout, dtype: output.dtype };
         if output.bytes() > 0 {
-            self.call(|backend| match inward {
-                true => backend.upload(source, target),
-                false => backend.download(source, target),
+            self.call(|backend| match route {
+                Route::Upload => backend.upload(source, target),
+                Route::Download => backend.download(source, target),
+                Route::Fetch => backend.fetch(home, source, target),
             })?;
         }
         Ok(buffer)
@@ -161,7 +214,8 @@ impl Executor {
             }
             self.fence(Arrays::new(), None);
             self.retire(|fence| Poll::Ready(fence.0.wait().clone()));
-            allocator.allocate(bytes)
+            // A lost device refuses memory too, and that is the cause to report.
+            self.lost.clone().map_or_else(|| allocator.allocate(bytes), Err)
         })
     }
 
@@ -190,8 +244,10 @@ impl Executor {
 
     fn finish(&mut self, jobs: usize, withheld: Option<(BufferPromise, Buffer)>) {
         self.finished += jobs;
-        if let Some((promise, buffer)) = withheld {
-            promise.fill(self.lost.clone().map_or(Ok(buffer), Err));
+        let Some((promise, mut buffer)) = withheld else { return };
+        match &self.lost {
+            Some(error) => promise.fill(Err(error.clone())),
+            None => std::mem::take(&mut buffer.checks).then_publish(promise, buffer),
         }
     }
 }

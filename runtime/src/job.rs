@@ -28,6 +28,10 @@ pub(crate) enum Task {
     Upload(Output),
     /// Copies its input from this device to host memory.
     Download(Output),
+    /// Passes its input on once the device has finished writing it, so that a peer may read it.
+    Lend(Output),
+    /// Copies its input, which a peer has lent, to this device.
+    Fetch(Output),
     Prepare(Prepare),
     Apply(Apply),
     Barrier(BufferPromise),
@@ -57,9 +61,10 @@ impl sched::Job for Job {
     fn bytes(&self) -> usize {
         match &self.task {
             // The clamp keeps the sum over a queue of absurd broadcasts from overflowing.
-            Task::Adopt(_, output) | Task::Upload(output) | Task::Download(output) => {
-                output.bytes().min(1 << 30)
-            }
+            Task::Adopt(_, output)
+            | Task::Upload(output)
+            | Task::Download(output)
+            | Task::Fetch(output) => output.bytes().min(1 << 30),
             _ => 0,
         }
     }
@@ -79,7 +84,9 @@ impl sched::Job for Job {
             Task::Compute(_, output)
             | Task::Adopt(_, output)
             | Task::Upload(output)
-            | Task::Download(output) => fail(output.promise),
+            | Task::Download(output)
+            | Task::Lend(output)
+            | Task::Fetch(output) => fail(output.promise),
             Task::Prepare(Prepare { states, verdict })
             | Task::Apply(Apply { states, verdict, .. }) => {
                 states.into_iter().chain([verdict]).for_each(fail);

@@ -6,6 +6,7 @@
 mod array;
 mod backend;
 mod call;
+mod check;
 mod commit;
 mod device;
 mod dtype;
@@ -28,6 +29,7 @@ mod waiting;
 pub use array::{Array, Arrays};
 pub use backend::{Backend, Fence, FenceSignal, Operand};
 pub use call::Call;
+pub use check::{Check, CheckSignal};
 pub use commit::{Update, Verdict, commit};
 pub use device::{Device, Residence};
 pub use dtype::{Category, DType};

@@ -1,5 +1,6 @@
 //! All devices of the process: stopping them at exit, and freeing their caches under pressure.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -13,7 +14,9 @@ static DEVICES: Mutex<Vec<Device>> = Mutex::new(Vec::new());
 
 pub(crate) fn register(device: Device) {
     let mut devices = DEVICES.lock();
-    if devices.is_empty() {
+    // Exit handlers run newest first, and this one must come before those of the libraries that a
+    // remote device has just loaded.
+    if devices.is_empty() || !device.is_host() {
         stop_all_at_exit();
     }
     devices.push(device);
@@ -30,6 +33,10 @@ pub(crate) fn release_caches() {
 /// Keeps actors from running kernels while the C runtime unloads the libraries under them.
 #[cfg_attr(not(unix), expect(dead_code))]
 extern "C" fn stop_all() {
+    static STOPPED: AtomicBool = AtomicBool::new(false);
+    if STOPPED.swap(true, Ordering::Relaxed) {
+        return;
+    }
     let devices = DEVICES.lock().clone();
     devices.iter().for_each(|device| device.stop());
     let start = Instant::now();

@@ -52,6 +52,11 @@ pub(crate) fn wait<T>(slot: &Slot<T, Error>) -> Result<&T> {
     slot.wait().as_ref().map_err(Error::clone)
 }
 
+/// Whether `CANTUS_SYNC=1` is set.
+pub(crate) fn is_synchronous() -> bool {
+    *SYNCHRONOUS
+}
+
 /// Under `CANTUS_SYNC=1`, waits for the op just queued.
 pub(crate) fn finish_if_synchronous<T>(slot: &Slot<T, Error>) {
     if *SYNCHRONOUS

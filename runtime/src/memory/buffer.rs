@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::host::{ALIGNMENT, HostMemory};
+use crate::check::Checks;
 use crate::sched::{Pool, Slot};
 use crate::{Element, Error, Memory, MemoryStats, Result, error, registry};
 
@@ -35,7 +36,7 @@ impl Allocator {
         };
         let address =
             self.pool.allocate(bytes).or_else(retry).ok_or_else(|| self.exhausted(bytes))?;
-        Ok(Buffer { address, bytes, origin: Origin::Pool(self) })
+        Ok(Buffer::new(address, bytes, Origin::Pool(self)))
     }
 
     pub(crate) fn adopt(&'static self, data: HostData) -> Result<Buffer> {
@@ -43,7 +44,7 @@ impl Allocator {
         if !self.pool.adopt(bytes) {
             return Err(self.exhausted(bytes));
         }
-        Ok(Buffer { address, bytes, origin: Origin::Adopted { allocator: self, _owner: owner } })
+        Ok(Buffer::new(address, bytes, Origin::Adopted { allocator: self, _owner: owner }))
     }
 
     /// The current figures.
@@ -94,6 +95,8 @@ pub struct Buffer {
     address: usize,
     bytes: usize,
     origin: Origin,
+    /// Its contents are good only if all of these pass.
+    pub(crate) checks: Checks,
 }
 
 enum Origin {
@@ -108,8 +111,13 @@ enum Origin {
 }
 
 impl Buffer {
+    #[inline]
+    fn new(address: usize, bytes: usize, origin: Origin) -> Self {
+        Self { address, bytes, origin, checks: Checks::default() }
+    }
+
     pub(crate) fn empty() -> Self {
-        Self { address: ALIGNMENT, bytes: 0, origin: Origin::Nowhere }
+        Self::new(ALIGNMENT, 0, Origin::Nowhere)
     }
 
     /// The contents of a filled slot, for another slot: moved if `slot` is the only handle.
@@ -118,9 +126,9 @@ impl Buffer {
             return Ok(std::mem::replace(buffer, Self::empty()));
         }
         let buffer = slot.wait().as_ref().map_err(Error::clone)?;
-        let (address, bytes) = (buffer.address, buffer.bytes);
+        let (address, bytes, checks) = (buffer.address, buffer.bytes, buffer.checks.clone());
         let root = if let Origin::Shared(root) = &buffer.origin { root } else { &slot };
-        Ok(Self { address, bytes, origin: Origin::Shared(root.clone()) })
+        Ok(Self { address, bytes, origin: Origin::Shared(root.clone()), checks })
     }
 
     /// Takes the buffer out of `slot` for overwriting, if it has `bytes` and nobody else can see it.

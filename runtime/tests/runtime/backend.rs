@@ -1,5 +1,5 @@
 //! A back end for `i64` tensors, in two forms. The host form computes on the actor. The remote form
-//! only launches: its work runs later, in order, on a stream thread.
+//! only launches: its work runs later, in order, on a stream thread, and a gather leaves a check.
 
 #![allow(unsafe_code)]
 
@@ -10,25 +10,34 @@ use std::sync::mpsc::{Sender, channel};
 
 use cantus_runtime::op::{Arg, Fill, Program, ScalarOp};
 use cantus_runtime::{
-    Allocator, Backend, DType, Device, Elements, ElementsMut, Fence, Layout, Memory, Op, Operand,
-    Residence, Result, Shape, error,
+    Allocator, Backend, Check, DType, Device, Elements, ElementsMut, Fence, Layout, Memory, Op,
+    Operand, Residence, Result, Shape, ensure, error,
 };
 
 pub fn host() -> Device {
-    Device::spawn("host", Residence::Host, || Box::new(Kernels { stream: None }))
+    Device::spawn("host", Residence::Host, || Box::new(Kernels { stream: None, check: None }))
 }
 
 pub fn remote() -> Device {
     losable_remote().0
 }
 
+/// A remote device that fetches from others of its kind without going through the host.
+pub fn linked() -> Device {
+    late(Residence::Linked(Box::new(Leaky), "test")).0
+}
+
 /// Every fence that is reached after the flag is set reports that the device is lost.
 pub fn losable_remote() -> (Device, Arc<AtomicBool>) {
+    late(Residence::Remote(Box::new(Leaky)))
+}
+
+fn late(residence: Residence) -> (Device, Arc<AtomicBool>) {
     let (work, queue) = channel::<Work>();
     std::thread::spawn(move || queue.into_iter().for_each(|work| work()));
     let lost = Arc::new(AtomicBool::new(false));
-    let kernels = Kernels { stream: Some(Stream { work, lost: lost.clone() }) };
-    (Device::spawn("remote", Residence::Remote(Box::new(Leaky)), || Box::new(kernels)), lost)
+    let kernels = Kernels { stream: Some(Stream { work, lost: lost.clone() }), check: None };
+    (Device::spawn("remote", residence, || Box::new(kernels)), lost)
 }
 
 /// The buffer position of each element, in row-major order.
@@ -109,6 +118,14 @@ fn compute(op: &Op, inputs: &[Span], output: Span) -> Result<()> {
         Op::Fill(Fill::Constant(value), ..) => output.store(std::iter::repeat(value.to())),
         Op::Copy => output.store(inputs[0].load()),
         Op::Map(program) => evaluate(program, inputs, &[output]),
+        Op::Gather(0) => {
+            let (values, indices) = (inputs[0].load(), inputs[1].load());
+            for &index in &indices {
+                let fits = (0..values.len() as i64).contains(&index);
+                ensure!(fits, Index, "index {index} is out of range");
+            }
+            output.store(indices.iter().map(|&index| values[index as usize]));
+        }
         Op::Custom(kernel) => {
             let loaded: Vec<_> = inputs.iter().map(Span::load).collect();
             let elements: Vec<_> = std::iter::zip(&loaded, inputs)
@@ -135,6 +152,7 @@ struct Stream {
 
 struct Kernels {
     stream: Option<Stream>,
+    check: Option<Check>,
 }
 
 impl Kernels {
@@ -155,7 +173,19 @@ impl Backend for Kernels {
     ) -> Result<()> {
         let inputs: Vec<_> = inputs.iter().map(Span::of).collect();
         let (op, output) = (op.clone(), Span::of(&output));
-        self.run(move || compute(&op, &inputs, output))
+        if self.stream.is_none() || !matches!(op, Op::Gather(_)) {
+            return self.run(move || compute(&op, &inputs, output));
+        }
+        let (check, signal) = Check::new();
+        self.check = Some(check);
+        self.run(move || {
+            signal.resolve(compute(&op, &inputs, output));
+            Ok(())
+        })
+    }
+
+    fn take_check(&mut self) -> Option<Check> {
+        self.check.take()
     }
 
     fn update(
@@ -189,6 +219,10 @@ impl Backend for Kernels {
     }
 
     fn download(&mut self, source: Operand, target: Operand) -> Result<()> {
+        self.upload(source, target)
+    }
+
+    fn fetch(&mut self, _: Device, source: Operand, target: Operand) -> Result<()> {
         self.upload(source, target)
     }
 

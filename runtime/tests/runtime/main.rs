@@ -3,6 +3,7 @@
 mod backend;
 mod ops;
 
+mod checks;
 mod commit;
 mod donation;
 mod failure;

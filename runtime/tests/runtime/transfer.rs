@@ -7,14 +7,18 @@ use std::time::Duration;
 
 use cantus_runtime::Reading;
 
-use crate::backend::{host, remote};
+use crate::backend::{host, linked, remote};
 use crate::ops::{Gate, Woken, eventually, full, plus, read, vector};
 
 #[test]
 fn a_waiting_transfer_does_not_stall_compute() {
-    for (from, to) in
-        [(host(), host()), (host(), remote()), (remote(), host()), (remote(), remote())]
-    {
+    for (from, to) in [
+        (host(), host()),
+        (host(), remote()),
+        (remote(), host()),
+        (remote(), remote()),
+        (linked(), linked()),
+    ] {
         let (gate, late) = Gate::hold(from);
         let arrived = plus(late.to(to).unwrap(), 5);
         let unrelated = (0..3000).fold(full(2, 0, to), |x, _| plus(x, 1));
@@ -27,7 +31,7 @@ fn a_waiting_transfer_does_not_stall_compute() {
 
 #[test]
 fn threads_pass_values_around_a_ring_of_devices() {
-    let devices = [host(), remote(), host(), remote()];
+    let devices = [host(), remote(), linked(), linked()];
     let threads = [1, 2, 3].map(|stride| {
         thread::spawn(move || {
             let hop = |x, i: usize| plus(x, 1).to(devices[i * stride % 4]).unwrap();
@@ -84,6 +88,20 @@ fn a_source_is_kept_until_the_fence() {
     assert_eq!(read(&after).unwrap(), [2; 100]);
     near.synchronize().unwrap();
     assert_eq!(near.allocator().stats().in_use, 0);
+}
+
+#[test]
+fn a_peer_keeps_what_it_fetches_from_until_its_fence() {
+    let (from, to) = (linked(), linked());
+    let (gate, _) = Gate::hold(to);
+    let fetched = full(100, 1, from).to(to).unwrap();
+    eventually(|| fetched.is_ready());
+    assert_eq!(from.allocator().stats().in_use, 800);
+    assert_eq!(read(&full(100, 9, from)).unwrap(), [9; 100]);
+    drop(gate);
+    assert_eq!(read(&fetched).unwrap(), [1; 100]);
+    from.synchronize().unwrap();
+    assert_eq!(from.allocator().stats().in_use, 0);
 }
 
 #[test]

@@ -1,0 +1,133 @@
+//! Failures that a device finds only after it has published an output.
+//!
+//! A buffer carries the checks that it depends on and that had not passed when it was made. Nothing
+//! leaves a device, and no commit goes through, before those are resolved. Checks are looked at oldest
+//! first, since a later one may have failed only because of an earlier one's bad output.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Poll, Wake, Waker};
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use crate::job::BufferPromise;
+use crate::sched::{Promise, Slot};
+use crate::{Array, Buffer, Call, DType, Device, Error, Result, Shape};
+
+/// Whether the data of a launched op was good, which the device will say later.
+pub struct Check(Arc<Slot<(), Error>>);
+
+/// Resolves a [`Check`], from any thread.
+pub struct CheckSignal(Promise<(), Error>);
+
+impl Check {
+    /// An unresolved check, and the means to resolve it.
+    pub fn new() -> (Self, CheckSignal) {
+        let (promise, slot) = Promise::new();
+        (Self(slot), CheckSignal(promise))
+    }
+}
+
+impl CheckSignal {
+    /// An error fails the op's output and all that depends on it. The device stays usable.
+    pub fn resolve(self, outcome: Result<()>) {
+        self.0.fill(outcome);
+    }
+}
+
+/// A check, with what is needed to blame its op.
+struct Pending {
+    check: Check,
+    /// Greater than that of every check that the op depends on.
+    serial: u64,
+    call: Call,
+    operands: SmallVec<[(DType, Shape); 3]>,
+    device: Device,
+}
+
+impl Pending {
+    fn outcome(&self) -> Option<&Result<()>> {
+        self.check.0.get()
+    }
+
+    fn blame(&self, error: &Error) -> Error {
+        let operands = self.operands.iter().map(|(dtype, shape)| (*dtype, &shape[..], self.device));
+        error.clone().during(self.call, operands, Some(self.device))
+    }
+}
+
+/// Distinct checks, oldest first. It is one word, which is null on a device that finishes at once.
+#[derive(Clone, Default)]
+pub(crate) struct Checks(Option<Arc<Vec<Arc<Pending>>>>);
+
+impl Checks {
+    /// Those of `inputs` that have not passed. Fails if the oldest of them is known to have failed.
+    pub fn inherited(inputs: &[Array]) -> Result<Self> {
+        let buffers = inputs.iter().filter_map(|input| input.slot.get()?.as_ref().ok());
+        let all = buffers.flat_map(|buffer| buffer.checks.list());
+        let mut open: Vec<_> =
+            all.filter(|pending| !matches!(pending.outcome(), Some(Ok(())))).cloned().collect();
+        open.sort_by_key(|pending| pending.serial);
+        open.dedup_by_key(|pending| pending.serial);
+        let checks = Self((!open.is_empty()).then(|| Arc::new(open)));
+        checks.failure().map_or(Ok(checks), Err)
+    }
+
+    /// Adds the check of an op that has just been launched.
+    pub fn add(&mut self, check: Check, call: Call, inputs: &[Array], device: Device) {
+        // Relaxed: an op is launched after those that it depends on, and the counter only grows.
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+        let operands = inputs.iter().map(|input| (input.dtype(), input.shape().into())).collect();
+        let pending = Arc::new(Pending { check, serial, call, operands, device });
+        Arc::make_mut(self.0.get_or_insert_default()).push(pending);
+    }
+
+    /// The error that these end in, if that is known.
+    pub fn failure(&self) -> Option<Error> {
+        for pending in self.list() {
+            if let Err(error) = pending.outcome()? {
+                return Some(pending.blame(error));
+            }
+        }
+        None
+    }
+
+    /// Fills `promise` with `buffer` once all have passed, or with the first failure. Never waits: the
+    /// thread that resolves the deciding check does it.
+    pub fn then_publish(self, promise: BufferPromise, buffer: Buffer) {
+        if self.0.is_none() {
+            return promise.fill(Ok(buffer));
+        }
+        Arc::new(Withheld { checks: self, result: Mutex::new(Some((promise, buffer))) }).wake();
+    }
+
+    fn list(&self) -> &[Arc<Pending>] {
+        self.0.as_deref().map_or(&[], Vec::as_slice)
+    }
+}
+
+/// A result that watches one unresolved check at a time. Every slot is filled in the end, which
+/// drops its wakers, so the cycle through the watched check does not last.
+struct Withheld {
+    checks: Checks,
+    result: Mutex<Option<(BufferPromise, Buffer)>>,
+}
+
+impl Wake for Withheld {
+    fn wake(self: Arc<Self>) {
+        let waker = Waker::from(self.clone());
+        for pending in self.checks.list() {
+            match pending.check.0.poll(&waker) {
+                Poll::Pending => return,
+                Poll::Ready(Ok(())) => {}
+                Poll::Ready(Err(_)) => break,
+            }
+        }
+        let result = self.result.lock().take();
+        if let Some((promise, buffer)) = result {
+            promise.fill(self.checks.failure().map_or(Ok(buffer), Err));
+        }
+    }
+}
