@@ -7,11 +7,12 @@ use std::sync::LazyLock;
 use cantus_runtime::{self as runtime, bail};
 use dashmap::DashMap;
 
-use crate::{Error, MemoryStats, Result};
+use crate::{Error, MemoryStats, Result, gpu};
 
 #[derive(PartialEq, Eq, Hash)]
 enum Name {
     Cpu(usize),
+    Cuda { gpu: usize, actor: usize },
     Meta,
 }
 
@@ -20,6 +21,9 @@ static OPEN: LazyLock<DashMap<Name, runtime::Device>> = LazyLock::new(DashMap::n
 /// Where tensors live and ops run. Each device is an actor with its own thread, queue and allocator.
 ///
 /// A device starts when it is first named, uses no CPU while idle, and lives as long as the process.
+///
+/// Names are `"cpu:N"`, `"cuda:N"` and `"meta"`. `"cuda:N/1"`, `"cuda:N/2"` and so on are further
+/// devices on GPU `N`, each with its own streams and allocator.
 ///
 /// ```
 /// # use cantus::prelude::*;
@@ -34,6 +38,24 @@ impl Device {
     /// The CPU device with this number. There can be any number of them; they share the cores.
     pub fn cpu(index: usize) -> Self {
         Self::open(Name::Cpu(index), || cantus_cpu::spawn(&format!("cpu:{index}")))
+    }
+
+    /// The NVIDIA GPU with this number. The error says what is missing and how to install it.
+    ///
+    /// ```
+    /// # use cantus::prelude::*;
+    /// match Device::cuda(0) {
+    ///     Ok(gpu) => assert_eq!(gpu.to_string(), "cuda:0"),
+    ///     Err(why) => assert!(Device::gpus().iter().all(|gpu| gpu.to_string() != "cuda:0"), "{why}"),
+    /// }
+    /// ```
+    pub fn cuda(index: usize) -> Result<Self> {
+        Self::cuda_actor(index, 0)
+    }
+
+    /// Every GPU that works, which it starts. [`cuda`](Self::cuda) says why one is not among them.
+    pub fn gpus() -> Vec<Self> {
+        Self::working_gpus().collect()
     }
 
     /// The device where shapes, dtypes and memory statistics work and no data exists. Use it to size a
@@ -52,9 +74,32 @@ impl Device {
         Self::open(Name::Meta, runtime::Device::spawn_meta)
     }
 
-    /// The fastest device there is.
+    /// The first GPU that works, or else the CPU.
     pub fn best() -> Self {
-        Self::cpu(0)
+        Self::working_gpus().next().unwrap_or_else(|| Self::cpu(0))
+    }
+
+    /// What hardware it is, in a few words for people.
+    pub fn describe(&self) -> String {
+        match gpu::describe(self.0) {
+            Some(description) => description,
+            None if self.0.has_data() => {
+                format!("{}, {} threads", std::env::consts::ARCH, threads())
+            }
+            None => "shapes only".to_owned(),
+        }
+    }
+
+    /// Lets later matrix products round their `f32` factors to TF32, which has 10 bits of fraction, on
+    /// hardware that is faster so. It is off at first, and the CPU ignores it.
+    ///
+    /// It first does a [`synchronize`](Self::synchronize), so that queued ops keep the old setting. If
+    /// that fails, nothing is changed.
+    #[track_caller]
+    pub fn allow_tf32(&self, allowed: bool) -> Result<()> {
+        self.synchronize()?;
+        gpu::allow_tf32(self.0, allowed);
+        Ok(())
     }
 
     /// Waits for all work queued so far. Fails with the cause of a skipped parameter update that has
@@ -89,7 +134,7 @@ impl Device {
     /// Bounds the memory that it takes. An op that would exceed the bound fails, alone.
     ///
     /// The default, and the most, is for the CPU nine tenths of the machine's or the container's
-    /// memory, shared by all CPU devices.
+    /// memory, shared by all CPU devices. For a GPU it is all of its memory.
     pub fn set_memory_limit(&self, bytes: usize) {
         self.0.allocator().set_limit(bytes);
     }
@@ -107,6 +152,18 @@ impl Device {
     fn open(name: Name, spawn: impl FnOnce() -> runtime::Device) -> Self {
         Self(*OPEN.entry(name).or_insert_with(spawn))
     }
+
+    fn cuda_actor(gpu: usize, actor: usize) -> Result<Self> {
+        let name = if actor == 0 { format!("cuda:{gpu}") } else { format!("cuda:{gpu}/{actor}") };
+        match OPEN.entry(Name::Cuda { gpu, actor }).or_try_insert_with(|| gpu::spawn(&name, gpu)) {
+            Ok(device) => Ok(Self(*device)),
+            Err(error) => Err(error.prefixed(&format!("device {name:?} is not available: "))),
+        }
+    }
+
+    fn working_gpus() -> impl Iterator<Item = Self> {
+        (0..gpu::count().unwrap_or(0)).filter_map(|index| Self::cuda(index).ok())
+    }
 }
 
 impl FromStr for Device {
@@ -114,13 +171,13 @@ impl FromStr for Device {
 
     fn from_str(name: &str) -> Result<Self> {
         let (kind, index) = name.trim().split_once(':').unwrap_or((name.trim(), "0"));
-        match (kind.to_ascii_lowercase().as_str(), index.parse()) {
-            ("cpu", Ok(index)) => Ok(Self::cpu(index)),
-            ("meta", Ok(0)) => Ok(Self::meta()),
-            ("cuda", Ok(_)) => {
-                bail!(Device, "device {name:?} is not available: there is no CUDA back end")
-            }
-            _ => bail!(Device, "unknown device {name:?}; devices are named like \"cpu:0\""),
+        let numbers: Option<Vec<usize>> = index.split('/').map(|part| part.parse().ok()).collect();
+        match (kind.to_ascii_lowercase().as_str(), numbers.as_deref()) {
+            ("cpu", Some(&[index])) => Ok(Self::cpu(index)),
+            ("meta", Some([0])) => Ok(Self::meta()),
+            ("cuda", Some(&[gpu])) => Self::cuda(gpu),
+            ("cuda", Some(&[gpu, actor])) => Self::cuda_actor(gpu, actor),
+            _ => bail!(Device, "unknown device {name:?}; names are like \"cpu:0\" and \"cuda:0\""),
         }
     }
 }
@@ -147,6 +204,11 @@ impl Permit {
     pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
         runtime::without_blocking(work)
     }
+}
+
+/// Looks for the libraries that GPUs need. Gives each one's name, and where it is or how to get it.
+pub fn gpu_libraries() -> Vec<(&'static str, Result<String>)> {
+    gpu::libraries()
 }
 
 /// How many threads all CPU devices compute with together: the number of cores, unless

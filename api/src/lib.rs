@@ -40,6 +40,7 @@ mod example;
 pub mod args;
 mod device;
 mod generator;
+mod gpu;
 mod gradients;
 pub mod graph;
 mod module;
@@ -57,7 +58,7 @@ pub use cantus_runtime::{
     DType, Data, Element, Elements, ElementsMut, Error, ErrorKind, MemoryStats, Reading, Result,
     Scalar, bf16, c64, c128, f16,
 };
-pub use device::{Device, Permit, set_threads, threads};
+pub use device::{Device, Permit, gpu_libraries, set_threads, threads};
 pub use generator::{Generator, manual_seed};
 pub use gradients::{GradId, Gradients, HasGrad};
 pub use module::{Forward, Module};

@@ -1,6 +1,22 @@
 //! The CUDA back end of Cantus. This crate is internal and changes without notice; use `cantus`.
+//!
+//! It links to nothing of NVIDIA's. The libraries are looked for when a GPU is first asked for, and
+//! kernels are compiled when they are first launched.
 
 #![allow(unsafe_code)]
 
+mod backend;
+mod blas;
+mod compiler;
+mod driver;
 pub mod kernels;
 pub mod launcher;
+mod open;
+mod staging;
+mod streams;
+mod watcher;
+
+#[doc(hidden)]
+pub use compiler::compile;
+pub use driver::count;
+pub use open::{allow_tf32, describe, libraries, spawn};

@@ -29,9 +29,9 @@ struct Options {
     /// A folder with the four idx files, gzipped or not [default: a built-in sample]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
-    /// The devices that share each batch, separated by commas
-    #[arg(long, default_value = "cpu:0,cpu:1")]
-    devices: String,
+    /// The devices that share each batch, separated by commas [default: every GPU, or else cpu:0,cpu:1]
+    #[arg(long)]
+    devices: Option<String>,
     /// How many passes to make over the training images
     #[arg(long, value_name = "N", default_value_t = 10)]
     epochs: u16,
@@ -75,8 +75,16 @@ fn accuracy(model: &DataParallel<Mlp>, [images, labels]: &[Tensor; 2]) -> Result
     Ok(guesses.eq(labels).sum_all().item::<i64>()? as f64 / labels.numel()? as f64)
 }
 
+fn default_devices() -> Vec<Device> {
+    let gpus = Device::gpus();
+    if gpus.is_empty() { vec![Device::cpu(0), Device::cpu(1)] } else { gpus }
+}
+
 fn train(options: &Options, out: &mut impl Write) -> Result<(), Box<dyn Error>> {
-    let devices: Vec<Device> = options.devices.split(',').map(str::parse).collect::<Result<_>>()?;
+    let devices = match &options.devices {
+        Some(names) => names.split(',').map(str::parse).collect::<Result<_>>()?,
+        None => default_devices(),
+    };
     let data = options.data.as_deref().map_or_else(Dataset::sample, Dataset::open)?;
     let count = data.train.labels.len();
 

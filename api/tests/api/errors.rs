@@ -114,7 +114,9 @@ fn a_failure_of_the_users_own_passes_through_ops() {
 
 #[test]
 fn unknown_devices_are_named() {
-    for name in ["gpu", "cpu:x", "cpu:-1", "cuda:9", ""] {
+    for name in
+        ["gpu", "cpu:x", "cpu:-1", "cpu:0/1", "cuda:99", "cuda:99/1", "cuda:0/", "cuda:0/1/2", ""]
+    {
         let error = name.parse::<Device>().unwrap_err();
         assert!(error.to_string().contains(&format!("{name:?}")), "{error}");
     }

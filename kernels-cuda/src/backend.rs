@@ -1,0 +1,159 @@
+//! The door through which the runtime reaches a GPU. It lives on the actor's thread, where the
+//! context is current, and waits for the GPU only after the driver has failed.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use cantus_runtime::op::Program;
+use cantus_runtime::{
+    Allocator, Backend, Check, Device, Error, ErrorKind, Fence, Op, Operand, Result, bail, error,
+};
+
+use crate::blas::Blas;
+use crate::driver::Function;
+use crate::launcher::{Launch, Launcher, Product};
+use crate::open::{self, Gpu};
+use crate::streams::{Status, Streams};
+use crate::{compiler, kernels};
+
+pub struct Cuda {
+    gpu: Arc<Gpu>,
+    streams: Streams,
+    blas: Option<Blas>,
+    functions: HashMap<Box<[u8]>, Function>,
+    /// Those of the op at hand.
+    statuses: VecDeque<Status>,
+    /// The devices that this one has fetched from.
+    peers: HashMap<Device, Arc<Gpu>>,
+}
+
+impl Cuda {
+    pub fn new(gpu: Arc<Gpu>, streams: Streams) -> Self {
+        // If this fails, so does every later call, with the cause.
+        let _ = streams.context.bind();
+        // Made at once, so that whether it starts does not depend on what memory is left later.
+        let blas = Blas::new(&streams.compute);
+        let (functions, statuses, peers) = Default::default();
+        Self { gpu, streams, blas, functions, statuses, peers }
+    }
+
+    /// The driver reports a fault at whichever call comes next. This tells it from that call's own.
+    fn diagnose(&mut self, outcome: Result<()>) -> Result<()> {
+        match &outcome {
+            Err(error) if error.kind() == ErrorKind::Device => self.streams.drain().and(outcome),
+            _ => outcome,
+        }
+    }
+
+    /// The runtime frees both ends of a failed copy at once, so no piece of it may be in flight.
+    fn end_copy(&mut self, outcome: Result<()>) -> Result<()> {
+        outcome.or_else(|error| self.streams.drain().and(Err(error)))
+    }
+
+    fn function(&mut self, launch: &Launch<'_>) -> Result<Function> {
+        if let Some(&function) = self.functions.get(launch.key) {
+            return Ok(function);
+        }
+        let image = compiler::image(self.gpu.target, launch.key, launch.source)?;
+        // SAFETY: the image is whole: it comes from NVRTC, or has passed the disk cache's checksum.
+        let function = unsafe { Function::load(&self.gpu.context, &image) }?;
+        self.functions.insert(launch.key.into(), function);
+        Ok(function)
+    }
+}
+
+/// Where a contiguous operand starts, and its bytes.
+fn extent(operand: Operand<'_>) -> (usize, usize) {
+    let (layout, size) = (operand.layout(), operand.dtype().size());
+    (operand.address() + layout.offset() * size, layout.len() * size)
+}
+
+impl Backend for Cuda {
+    fn launch(
+        &mut self,
+        op: &Op,
+        inputs: &[Operand<'_>],
+        output: Operand<'_>,
+        scratch: &'static Allocator,
+    ) -> Result<()> {
+        if let Op::Custom(_) = op {
+            bail!(
+                Device,
+                "a custom kernel is CPU code and cannot run on a GPU; move its inputs with \
+                 `.to(&Device::cpu(0))`, and its result back"
+            );
+        }
+        let outcome = kernels::launch(self, op, inputs, output, scratch);
+        self.diagnose(outcome)
+    }
+
+    fn take_check(&mut self) -> Option<Check> {
+        self.statuses.pop_front().map(|status| self.streams.check(status))
+    }
+
+    fn update(
+        &mut self,
+        program: &Program,
+        operands: &[Operand<'_>],
+        condition: Option<Operand<'_>>,
+    ) -> Result<()> {
+        let outcome = kernels::update(self, program, operands, condition);
+        self.diagnose(outcome)
+    }
+
+    fn upload(&mut self, source: Operand<'_>, target: Operand<'_>) -> Result<()> {
+        let (from, bytes) = extent(source);
+        // SAFETY: the runtime holds the source until the next fence, and the target is new.
+        let outcome = unsafe { self.streams.upload(from, target.address() as u64, bytes) };
+        self.end_copy(outcome)
+    }
+
+    fn download(&mut self, source: Operand<'_>, target: Operand<'_>) -> Result<()> {
+        let (from, bytes) = extent(source);
+        // SAFETY: the runtime holds the source, and withholds the target, until the next fence.
+        let outcome = unsafe { self.streams.download(from as u64, target.address(), bytes) };
+        self.end_copy(outcome)
+    }
+
+    fn fetch(&mut self, peer: Device, source: Operand<'_>, target: Operand<'_>) -> Result<()> {
+        let own = &self.gpu.context;
+        if !self.peers.contains_key(&peer) {
+            let gpu = open::gpu_of(peer).ok_or_else(|| error!(Device, "{peer} is not a GPU"))?;
+            own.link(&gpu.context);
+            self.peers.insert(peer, gpu);
+        }
+        let (from, bytes) = extent(source);
+        let (from, to) =
+            ((&self.peers[&peer].context, from as u64), (own, target.address() as u64));
+        // SAFETY: the source is finished and held until the next fence, and the target is new.
+        let outcome = unsafe { self.streams.compute.copy(from, to, bytes) };
+        self.end_copy(outcome)
+    }
+
+    fn fence(&mut self) -> Option<Fence> {
+        Some(self.streams.fence())
+    }
+}
+
+impl Launcher for Cuda {
+    fn launch(&mut self, launch: Launch<'_>) -> Result<()> {
+        let function = self.function(&launch)?;
+        let Launch { blocks, threads, params, .. } = launch;
+        // SAFETY: only `kernels` has this launcher, and it stays within its operands and scratch.
+        unsafe { self.streams.compute.launch(function, blocks, threads, params) }
+    }
+
+    fn multiply(&mut self, product: &Product) -> Result<bool> {
+        let Some(blas) = &self.blas else { return Ok(false) };
+        // SAFETY: as in `launch`.
+        unsafe { blas.multiply(product, self.gpu.tf32.load(Ordering::Relaxed)) }
+    }
+
+    fn status(&mut self, explain: Box<dyn FnOnce([u64; 2]) -> Error + Send>) -> Result<u64> {
+        let status = self.streams.status(explain)?;
+        let address = status.address;
+        self.statuses.push_back(status);
+        Ok(address)
+    }
+}

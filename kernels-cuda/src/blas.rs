@@ -1,0 +1,110 @@
+//! Matrix products with cuBLAS, on the compute stream.
+//!
+//! cuBLAS counts by columns, so it is asked for the transpose: `right' × left'`. Sums are never kept
+//! in less than `f32`.
+
+use std::ffi::c_void;
+use std::ptr::{null_mut, without_provenance_mut};
+
+use cantus_runtime::{DType, Result, bail};
+use cudarc::cublas::sys::cublasComputeType_t::*;
+use cudarc::cublas::sys::cublasStatus_t::*;
+use cudarc::cublas::sys::cudaDataType_t::*;
+use cudarc::cublas::sys::{self, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t};
+
+use crate::driver::{Stream, load};
+use crate::launcher::{Matrices, Product};
+
+/// A handle, which is never destroyed, since devices are never closed.
+pub struct Blas(sys::cublasHandle_t);
+
+/// Complex factors, whose first halves also serve as real ones.
+#[repr(C, align(16))]
+struct Factors {
+    one_f64: [f64; 2],
+    zero: [f64; 2],
+    one_f32: [f32; 2],
+}
+
+static FACTORS: Factors = Factors { one_f64: [1.0, 0.0], zero: [0.0; 2], one_f32: [1.0, 0.0] };
+
+impl Blas {
+    /// A handle for `stream`, whose context is current, if cuBLAS is installed and starts.
+    pub fn new(stream: &Stream) -> Option<Self> {
+        load::cublas().ok()?;
+        let mode = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+        let mut handle = null_mut();
+        // SAFETY: the library is verified, the first call writes the handle, and the stream is alive.
+        let ready = unsafe {
+            sys::cublasCreate_v2(&mut handle) == CUBLAS_STATUS_SUCCESS
+                && sys::cublasSetStream_v2(handle, stream.raw().cast()) == CUBLAS_STATUS_SUCCESS
+                && sys::cublasSetMathMode(handle, mode) == CUBLAS_STATUS_SUCCESS
+        };
+        ready.then_some(Self(handle))
+    }
+
+    /// Queues `product`, or returns false if cuBLAS cannot take it.
+    ///
+    /// # Safety
+    /// Its three operands lie in live device memory.
+    pub unsafe fn multiply(&self, product: &Product, tf32: bool) -> Result<bool> {
+        let Product { dtype, sizes: [batch, m, n, k], left, right, output } = *product;
+        let single = if tf32 { CUBLAS_COMPUTE_32F_FAST_TF32 } else { CUBLAS_COMPUTE_32F };
+        let (element, compute) = match dtype {
+            DType::F16 => (CUDA_R_16F, CUBLAS_COMPUTE_32F),
+            DType::BF16 => (CUDA_R_16BF, CUBLAS_COMPUTE_32F),
+            DType::F32 => (CUDA_R_32F, single),
+            DType::F64 => (CUDA_R_64F, CUBLAS_COMPUTE_64F),
+            DType::C64 => (CUDA_C_32F, single),
+            DType::C128 => (CUDA_C_64F, CUBLAS_COMPUTE_64F),
+            _ => return Ok(false),
+        };
+        if [batch, m, n, k, left.leading, right.leading].iter().any(|&n| n > i32::MAX as usize) {
+            return Ok(false);
+        }
+        let one: *const c_void = match compute {
+            CUBLAS_COMPUTE_64F => FACTORS.one_f64.as_ptr().cast(),
+            _ => FACTORS.one_f32.as_ptr().cast(),
+        };
+        let operation = |matrices: Matrices| match matrices.by_columns {
+            true => cublasOperation_t::CUBLAS_OP_T,
+            false => cublasOperation_t::CUBLAS_OP_N,
+        };
+        let pointer = |address: u64| without_provenance_mut::<c_void>(address as usize);
+        // SAFETY: the caller's promise. With a zero `beta`, the output's old bytes are not read.
+        let status = unsafe {
+            sys::cublasGemmStridedBatchedEx(
+                self.0,
+                operation(right),
+                operation(left),
+                n as i32,
+                m as i32,
+                k as i32,
+                one,
+                pointer(right.address),
+                element,
+                right.leading as i32,
+                right.batch_stride as i64,
+                pointer(left.address),
+                element,
+                left.leading as i32,
+                left.batch_stride as i64,
+                FACTORS.zero.as_ptr().cast(),
+                pointer(output),
+                element,
+                n as i32,
+                (m * n) as i64,
+                batch as i32,
+                compute,
+                cublasGemmAlgo_t::CUBLAS_GEMM_DFALT,
+            )
+        };
+        match status {
+            CUBLAS_STATUS_SUCCESS => Ok(true),
+            CUBLAS_STATUS_NOT_SUPPORTED | CUBLAS_STATUS_ARCH_MISMATCH => Ok(false),
+            // Another kernel would round differently, and free memory must not decide a value.
+            CUBLAS_STATUS_ALLOC_FAILED => bail!(OutOfMemory, "out of memory in cuBLAS"),
+            _ => bail!(Device, "cuBLAS failed with {status:?}"),
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Streams, events and kernels. Their context must be current on the thread that uses them.
+//!
+//! Streams and modules are never destroyed, since devices are never closed.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use cantus_runtime::Result;
+use cudarc::driver::sys::{CUevent, CUevent_flags, CUfunction, CUstream, CUstream_flags};
+
+use super::{Context, call};
+
+/// A queue of work that runs in order, and apart from every other stream.
+pub struct Stream(CUstream);
+
+/// A point in a stream.
+pub struct Event(CUevent);
+
+/// A loaded kernel.
+#[derive(Clone, Copy)]
+pub struct Function(CUfunction);
+
+// SAFETY: the driver's handles may be used on any thread.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Send for Event {}
+
+impl Stream {
+    /// A new stream.
+    pub fn new(context: &Context) -> Result<Self> {
+        let (mut raw, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: it writes one handle.
+        context.enter(|| unsafe { call!(cuStreamCreate(&mut raw, flags)) })?;
+        Ok(Self(raw))
+    }
+
+    /// The driver's handle, for other libraries.
+    pub fn raw(&self) -> *mut c_void {
+        self.0.cast()
+    }
+
+    /// An event behind all that is queued.
+    pub fn record(&self) -> Result<Event> {
+        let sleeps = CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
+        let (mut raw, flags) = (null_mut(), sleeps | CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: it writes one handle.
+        unsafe { call!(cuEventCreate(&mut raw, flags)) }?;
+        let event = Event(raw);
+        // SAFETY: both handles are alive.
+        unsafe { call!(cuEventRecord(event.0, self.0)) }?;
+        Ok(event)
+    }
+
+    /// Holds later work back until `other` has done all that is queued on it now.
+    pub fn follow(&self, other: &Self) -> Result<()> {
+        let event = other.record()?;
+        // SAFETY: both handles are alive, and the wait outlasts the event's destruction.
+        unsafe { call!(cuStreamWaitEvent(self.0, event.0, 0)) }
+    }
+
+    /// Queues a kernel whose one argument is `params`.
+    ///
+    /// # Safety
+    /// `params` covers the kernel's argument, and the kernel touches only live memory.
+    pub unsafe fn launch(
+        &self,
+        function: Function,
+        blocks: u32,
+        threads: u32,
+        params: &[u64],
+    ) -> Result<()> {
+        let mut arguments = [params.as_ptr().cast_mut().cast::<c_void>()];
+        let (kernel, list, extra) = (function.0, arguments.as_mut_ptr(), null_mut());
+        // SAFETY: the caller's promise. The driver copies the argument before it returns.
+        unsafe {
+            call!(cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, self.0, list, extra))
+        }
+    }
+
+    /// Queues the zeroing of device memory.
+    ///
+    /// # Safety
+    /// The range stays alive until that has run.
+    pub unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.0)) }
+    }
+
+    /// Queues a copy from the host.
+    ///
+    /// # Safety
+    /// Both ranges stay alive, and nothing else writes them, until it has run.
+    pub unsafe fn upload(&self, from: *const u8, to: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.cast(), bytes, self.0)) }
+    }
+
+    /// Queues a copy to the host.
+    ///
+    /// # Safety
+    /// As for `upload`.
+    pub unsafe fn download(&self, from: u64, to: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, self.0)) }
+    }
+
+    /// Queues a copy between the memories of two contexts, which may be the same.
+    ///
+    /// # Safety
+    /// As for `upload`.
+    pub unsafe fn copy(
+        &self,
+        from: (&Context, u64),
+        to: (&Context, u64),
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuMemcpyPeerAsync(to.1, to.0.raw, from.1, from.0.raw, bytes, self.0)) }
+    }
+}
+
+impl Event {
+    /// Sleeps until the stream has got here. It also returns, with the cause, if the context is lost.
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the handle is alive.
+        unsafe { call!(cuEventSynchronize(self.0)) }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again. The driver keeps an event until it has been reached.
+        let _ = unsafe { call!(cuEventDestroy_v2(self.0)) };
+    }
+}
+
+impl Function {
+    /// Loads the function `kernel`.
+    ///
+    /// # Safety
+    /// `image` is all that NVRTC has made: the driver is not told its length.
+    pub unsafe fn load(context: &Context, image: &[u8]) -> Result<Self> {
+        let (mut module, mut function) = (null_mut(), null_mut());
+        // SAFETY: the caller's promise, and each call writes one handle.
+        context.enter(|| unsafe {
+            call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
+            call!(cuModuleGetFunction(&mut function, module, c"kernel".as_ptr()))
+        })?;
+        Ok(Self(function))
+    }
+}

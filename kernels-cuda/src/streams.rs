@@ -1,0 +1,141 @@
+//! A device's three streams, and the copies between them and the host.
+//!
+//! The pool reuses a freed buffer at once, which is sound only in the order of the compute stream. So
+//! nothing else writes a tensor: a large upload lands in its staging block's twin, beside earlier
+//! kernels, and the compute stream copies it on. A download reads its source beside later kernels,
+//! which is sound because the runtime holds that source until the next fence.
+
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+
+use cantus_runtime::{Check, Error, Fence, Result};
+
+use crate::driver::{Context, Stream};
+use crate::staging::{Block, CHUNK, Staging};
+use crate::watcher::Watcher;
+
+/// A smaller upload takes less time than the extra calls that would overlap it.
+const OVERLAPPED_UPLOAD: usize = 256 << 10;
+const STATUS_BYTES: usize = size_of::<[u64; 2]>();
+
+/// Two words in device memory, in which a kernel reports bad data.
+pub struct Status {
+    pub address: u64,
+    block: Block,
+    explain: Box<dyn FnOnce([u64; 2]) -> Error + Send>,
+}
+
+pub struct Streams {
+    pub context: Context,
+    pub compute: Stream,
+    inward: Stream,
+    outward: Stream,
+    staging: Staging,
+    watcher: Watcher,
+}
+
+impl Streams {
+    pub fn new(name: &str, context: Context) -> Result<Self> {
+        Ok(Self {
+            context,
+            compute: Stream::new(&context)?,
+            inward: Stream::new(&context)?,
+            outward: Stream::new(&context)?,
+            staging: Staging::new(context),
+            watcher: Watcher::start(name, context)?,
+        })
+    }
+
+    /// Copies from the host.
+    ///
+    /// # Safety
+    /// The source stays alive and unchanged until the next fence. The target is from the device's
+    /// pool. After an error, [`drain`](Self::drain) comes first.
+    pub unsafe fn upload(&mut self, from: usize, to: u64, bytes: usize) -> Result<()> {
+        for start in (0..bytes).step_by(CHUNK) {
+            let (from, to) = (with_exposed_provenance::<u8>(from + start), to + start as u64);
+            let bytes = CHUNK.min(bytes - start);
+            let Some(mut block) = self.staging.block(bytes) else {
+                // SAFETY: the caller's promise. The driver stages it, and may block to do so.
+                unsafe { self.compute.upload(from, to, bytes) }?;
+                continue;
+            };
+            let twin = (bytes >= OVERLAPPED_UPLOAD).then(|| self.staging.twin(&mut block));
+            // SAFETY: the block and its twin have room, and are ours until the watcher drops them.
+            unsafe {
+                from.copy_to_nonoverlapping(block.host(), bytes);
+                match twin.flatten() {
+                    Some(twin) => {
+                        self.inward.upload(block.host(), twin, bytes)?;
+                        self.compute.follow(&self.inward)?;
+                        self.compute.copy((&self.context, twin), (&self.context, to), bytes)?;
+                    }
+                    None => self.compute.upload(block.host(), to, bytes)?,
+                }
+            }
+            self.watcher.after(self.compute.record(), move |_| drop(block));
+        }
+        Ok(())
+    }
+
+    /// Copies to the host.
+    ///
+    /// # Safety
+    /// Both ranges stay alive until the next fence, or after an error until [`drain`](Self::drain).
+    /// Meanwhile nothing else writes the source or uses the target.
+    pub unsafe fn download(&mut self, from: u64, to: usize, bytes: usize) -> Result<()> {
+        self.outward.follow(&self.compute)?;
+        for start in (0..bytes).step_by(CHUNK) {
+            let (from, bytes) = (from + start as u64, CHUNK.min(bytes - start));
+            let target = move || with_exposed_provenance_mut::<u8>(to + start);
+            let block = self.staging.block(bytes);
+            let landing = block.as_ref().map_or_else(target, Block::host);
+            // SAFETY: the caller's promise, and the block is ours until the watcher drops it.
+            unsafe { self.outward.download(from, landing, bytes) }?;
+            self.watcher.after(self.outward.record(), move |reached| {
+                if let (Ok(()), Some(block)) = (reached, block) {
+                    // SAFETY: the block is filled, and the next fence is signalled after this.
+                    unsafe { block.host().copy_to_nonoverlapping(target(), bytes) };
+                }
+            });
+        }
+        Ok(())
+    }
+
+    /// Words that are zero for the next kernel. They must be given to [`check`](Self::check).
+    pub fn status(&mut self, explain: Box<dyn FnOnce([u64; 2]) -> Error + Send>) -> Result<Status> {
+        let (block, address) = self.staging.words()?;
+        // SAFETY: the twin has room, and is ours until the check is resolved.
+        unsafe { self.compute.zero(address, STATUS_BYTES) }?;
+        Ok(Status { address, block, explain })
+    }
+
+    /// Reads `status` back, behind the kernels launched so far.
+    pub fn check(&mut self, Status { address, block, explain }: Status) -> Check {
+        let (check, signal) = Check::new();
+        let copied = self.outward.follow(&self.compute).and_then(|()| {
+            // SAFETY: the block and its twin are ours until the watcher drops them.
+            unsafe { self.outward.download(address, block.host(), STATUS_BYTES) }?;
+            self.outward.record()
+        });
+        self.watcher.after(copied, move |reached| {
+            // SAFETY: the copy has filled these words, and page-locked memory is aligned.
+            let words = reached.map(|()| unsafe { block.host().cast::<[u64; 2]>().read() });
+            drop(block);
+            signal.resolve(words.and_then(|w| if w[0] == 0 { Ok(()) } else { Err(explain(w)) }));
+        });
+        check
+    }
+
+    /// A fence behind all streams: every copy has given the watcher an event before this one.
+    pub fn fence(&mut self) -> Fence {
+        let (fence, signal) = Fence::new();
+        self.watcher.after(self.compute.record(), move |reached| signal.reached(reached));
+        fence
+    }
+
+    /// Blocks until nothing is in flight, even of a copy that failed halfway. Fails if the device is
+    /// lost.
+    pub fn drain(&mut self) -> Result<()> {
+        self.watcher.wait(self.context.synchronize().and_then(|()| self.compute.record()))
+    }
+}
