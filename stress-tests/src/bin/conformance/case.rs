@@ -62,6 +62,20 @@ pub fn load(folder: &Path) -> Result<Vec<Case>> {
     Ok(cases)
 }
 
+/// Of each op, at most `count` cases with a result and `count` refusals, evenly spaced.
+pub fn sample(cases: Vec<Case>, count: usize) -> Vec<Case> {
+    let mut groups = BTreeMap::<_, Vec<Case>>::new();
+    for case in cases {
+        groups.entry((case.op.clone(), case.error)).or_default().push(case);
+    }
+    let spaced = |group: Vec<Case>| {
+        let step = group.len().div_ceil(count);
+        // An op's first case tends to be a scalar or empty, so each stretch gives its middle.
+        group.into_iter().skip(step / 2).step_by(step)
+    };
+    groups.into_values().flat_map(spaced).collect()
+}
+
 fn load_file(path: &Path) -> Result<Vec<Case>> {
     let lines = BufReader::new(MultiGzDecoder::new(File::open(path)?)).lines();
     lines

@@ -8,6 +8,7 @@ mod compare;
 mod ops;
 mod stored;
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -26,6 +27,9 @@ struct Options {
     /// Runs only the cases whose id contains this text.
     #[arg(long)]
     filter: Option<String>,
+    /// Runs a fixed sample: of each op, at most this many results and this many refusals.
+    #[arg(long, value_name = "N")]
+    per_op: Option<NonZeroUsize>,
 }
 
 fn main() -> ExitCode {
@@ -35,12 +39,15 @@ fn main() -> ExitCode {
     })
 }
 
-fn run(Options { dir, device, filter }: Options) -> Result<ExitCode> {
+fn run(Options { dir, device, filter, per_op }: Options) -> Result<ExitCode> {
     let mut cases = case::load(&dir)?;
     ensure!(!cases.is_empty(), "{} holds no cases", dir.display());
     if let Some(filter) = filter {
         cases.retain(|case| case.id.contains(&filter));
         ensure!(!cases.is_empty(), "no case has an id that contains {filter:?}");
+    }
+    if let Some(count) = per_op {
+        cases = case::sample(cases, count.get());
     }
 
     check::count_panics();

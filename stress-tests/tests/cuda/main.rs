@@ -1,0 +1,14 @@
+//! The CUDA back end, through the public API.
+//!
+//! With `CANTUS_TEST_GPU=1` these tests use the machine's GPUs. Otherwise they use the test double in
+//! `cuda-double/`, which runs the real host code and the real kernel source on the CPU.
+
+#![cfg(target_os = "linux")]
+
+mod crossing;
+mod failure;
+mod layers;
+mod oracle;
+mod pitfalls;
+mod primitives;
+mod process;
