@@ -1,1 +1,75 @@
-//! Turns each primitive into launches.
+//! The primitives as CUDA kernels: for each, a Rust file that plans launches and the source it runs.
+//!
+//! A source depends on dtypes and on the kind of layout, never on sizes or scalars, because each new
+//! one costs a compile. Work is split by shape alone, and floats never meet an atomic, so results
+//! repeat bit for bit. Scratch is dropped as soon as its last launch is queued.
+
+mod contract;
+mod conv;
+mod copy;
+mod fill;
+mod gather;
+mod kernel;
+mod map;
+mod matmul;
+mod place;
+mod pool;
+mod reduce;
+mod scan;
+mod scatter;
+mod sort;
+mod strided;
+mod walk;
+
+use cantus_runtime::op::Program;
+use cantus_runtime::{Allocator, Op, Operand, Result, bail};
+
+use crate::launcher::Launcher;
+use strided::Strided;
+
+/// Queues the kernels that compute `op` into `output`, as `Backend::launch` describes it. A custom
+/// kernel is host code, and so an error here.
+pub fn launch(
+    launcher: &mut dyn Launcher,
+    op: &Op,
+    inputs: &[Operand<'_>],
+    output: Operand<'_>,
+    scratch: &'static Allocator,
+) -> Result<()> {
+    let inputs: Vec<Strided> = inputs.iter().map(Strided::of).collect();
+    let (inputs, output) = (&inputs[..], &Strided::of(&output));
+    match op {
+        // Even with nothing to write to, its indices must be checked.
+        Op::Scatter(write, axis) => scatter::run(launcher, *write, *axis, inputs, output, scratch),
+        Op::Custom(_) => bail!(Argument, "a custom kernel runs on the host"),
+        _ if output.len() == 0 => Ok(()),
+        Op::Fill(fill, ..) => fill::run(launcher, fill, output),
+        Op::Copy => copy::run(launcher, &inputs[0], output),
+        Op::Place(place) => place::run(launcher, place, inputs, output, scratch),
+        Op::Map(program) => map::run(launcher, program, inputs, std::slice::from_ref(output), None),
+        Op::Reduce(reduction, axes) => {
+            reduce::run(launcher, *reduction, *axes, &inputs[0], output, scratch)
+        }
+        Op::Scan(scan, axis) => scan::run(launcher, *scan, *axis, inputs, output, scratch),
+        Op::ArgSort { axis, descending } => {
+            sort::run(launcher, *axis, *descending, &inputs[0], output, scratch)
+        }
+        Op::Matmul => matmul::run(launcher, &inputs[0], &inputs[1], output, scratch),
+        Op::Conv(conv) => conv::run(launcher, conv, &inputs[0], &inputs[1], output, scratch),
+        Op::Pool(pooling, window) => pool::run(launcher, *pooling, window, &inputs[0], output),
+        Op::Gather(axis) => gather::run(launcher, *axis, &inputs[0], &inputs[1], output),
+    }
+}
+
+/// Queues a kernel that overwrites the first operands with the results of `program`, as
+/// `Backend::update` describes it. The condition is read on the device.
+pub fn update(
+    launcher: &mut dyn Launcher,
+    program: &Program,
+    operands: &[Operand<'_>],
+    condition: Option<Operand<'_>>,
+) -> Result<()> {
+    let operands: Vec<Strided> = operands.iter().map(Strided::of).collect();
+    let condition = condition.map(|flag| Strided::of(&flag).address);
+    map::run(launcher, program, &operands, &operands[..program.results().len()], condition)
+}

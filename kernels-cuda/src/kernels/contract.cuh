@@ -1,0 +1,65 @@
+// How both kernels of a contraction find their factors, of type `T`, and leave their sums.
+
+// How the right factor is read: as it is, through a plane, or through one with gaps.
+enum { PLAIN, WINDOWED, SPACED };
+
+using Value = Wide<T>;
+
+struct Params {
+    const char* left;
+    const char* right;
+    // Takes partial sums if there are several parts.
+    char* output;
+    u64 parts, part_len;
+    u64 output_stride, part_stride;
+    u64 left_runs_deep, right_runs_deep;
+    i64 origin[2];
+    Divisor spacing[2];
+    u64 size[2];
+    i64 plane_steps[2];
+    Walk<BATCH_RANK, 3> batch;
+    Walk<ROW_RANK, 2> rows;
+    Walk<COL_RANK, 4> cols;
+    Walk<DEPTH_RANK, 4> depth;
+};
+
+using Batch = Offsets<3>;
+using Row = Offsets<2>;
+using Col = Offsets<4>;
+using Depth = Offsets<4>;
+
+INLINE Value left_at(const Params& p, const Batch& batch, const Row& row, const Depth& depth) {
+    return widen(load<T>(p.left + batch[1] + row[1] + depth[0]));
+}
+
+// Returns false, and leaves `value` alone, outside the plane.
+INLINE bool read_right(const Params& p, const Batch& batch, const Col& col, const Depth& depth,
+                       Value& value) {
+    i64 offset = batch[2] + col[1] + depth[1];
+    if (READING != PLAIN) {
+#pragma unroll
+        for (int axis = 0; axis < 2; axis++) {
+            const i64 reach = p.origin[axis] + col[2 + axis] + depth[2 + axis];
+            u64 coordinate = u64(reach);
+            if (READING == SPACED) {
+                coordinate = p.spacing[axis].quotient(u64(reach));
+                if (reach < 0 || coordinate * p.spacing[axis].value != u64(reach)) return false;
+            }
+            if (coordinate >= p.size[axis]) return false;
+            offset += i64(coordinate) * p.plane_steps[axis];
+        }
+    }
+    value = widen(load<T>(p.right + offset));
+    return true;
+}
+
+template <class N> INLINE N multiply_add(N a, N b, N sum) { return plus(times(a, b), sum); }
+INLINE f32 multiply_add(f32 a, f32 b, f32 sum) { return fmaf(a, b, sum); }
+INLINE f64 multiply_add(f64 a, f64 b, f64 sum) { return fma(a, b, sum); }
+
+// `offset` is the element's in the output.
+INLINE void put(const Params& p, i64 offset, u64 part, Value sum) {
+    if (p.parts == 1) return store(p.output + offset, cast<T>(sum));
+    const u64 place = u64(offset) / sizeof(T) * p.output_stride + part * p.part_stride;
+    store(p.output + place * sizeof(Value), sum);
+}

@@ -1,0 +1,119 @@
+//! `output[batch, row, col] = sum of left[batch, row, k] * right[batch, k, col]`, where each of the
+//! four indices may stand for several axes.
+//!
+//! The right factor may be read through a plane, at coordinates that depend on both `k` and `col`,
+//! with zeros outside. That makes a convolution a product whose unfolded matrix is never stored. If
+//! the outputs are too few to fill the GPU, the sum is cut into parts.
+
+use cantus_runtime::{Allocator, Result};
+
+use super::kernel::{Kernel, NUMBER, RESIDENT_BLOCKS, THREADS};
+use super::reduce::Partials;
+use super::strided::Strided;
+use super::walk::Walk;
+use crate::launcher::Launcher;
+
+const CONTRACT: &str = include_str!("contract.cuh");
+
+/// The side and the depth of a tile in `contract_tiled.cu`.
+const TILE: usize = 64;
+const TILE_DEPTH: usize = 16;
+
+/// With fewer rows or columns, a tile would be nearly empty.
+const NARROWEST_TILED: usize = 8;
+
+/// The sum is cut only into parts of at least this many terms.
+const FEWEST_TERMS: usize = 128;
+
+/// The last two axes of the right factor. Every pair is height, then width.
+#[derive(Clone, Copy, Default)]
+pub struct Plane {
+    /// Added to the coordinates that the walks give.
+    pub origin: [isize; 2],
+    /// A coordinate is divided by this, and reads zero unless that leaves no remainder.
+    pub spacing: [usize; 2],
+    pub size: [usize; 2],
+    pub steps: [isize; 2],
+}
+
+/// No walk is empty.
+pub struct Contraction<'a> {
+    pub left: &'a Strided,
+    pub right: &'a Strided,
+    pub output: &'a Strided,
+    /// Steps in the output, the left factor and the right one.
+    pub batch: Walk,
+    /// Steps in the output and the left factor.
+    pub rows: Walk,
+    /// Steps in the output, the right factor, and the two coordinates.
+    pub cols: Walk,
+    /// Steps in the left factor, the right one, and the two coordinates.
+    pub depth: Walk,
+    pub plane: Option<Plane>,
+}
+
+impl Contraction<'_> {
+    pub fn run(&self, launcher: &mut dyn Launcher, scratch: &'static Allocator) -> Result<()> {
+        let (rows, cols, depth) = (self.rows.len(), self.cols.len(), self.depth.len());
+        let (outputs, dtype) = (self.output.len(), self.output.dtype);
+        let tiled = rows.min(cols) >= NARROWEST_TILED;
+        let (kernel, threads, resident) = if tiled {
+            let tiles = self.batch.len() * rows.div_ceil(TILE) * cols.div_ceil(TILE);
+            let parts = &[NUMBER, CONTRACT, include_str!("contract_tiled.cu")];
+            // A tile's registers leave room for fewer blocks.
+            (Kernel::new("tiled contraction", parts), tiles * THREADS, RESIDENT_BLOCKS / 2)
+        } else {
+            let parts = &[NUMBER, CONTRACT, include_str!("contract_direct.cu")];
+            (Kernel::new("direct contraction", parts), outputs, RESIDENT_BLOCKS)
+        };
+        let wanted = (resident * THREADS / threads).min(depth / FEWEST_TERMS).max(1);
+        let part_len = depth.div_ceil(wanted).next_multiple_of(TILE_DEPTH);
+        let partials = Partials { parts: depth.div_ceil(part_len), interleaved: !tiled };
+        let buffer = match partials.parts {
+            1 => None,
+            parts => Some(scratch.allocate(parts * outputs * dtype.widened().size())?),
+        };
+        let target = buffer.as_ref().map_or(self.output.address, |own| own.address() as u64);
+
+        let plane = self.plane.unwrap_or_default();
+        let reading = self.plane.map_or(0, |plane| if plane.spacing == [1, 1] { 1 } else { 2 });
+        kernel
+            .dtype("T", dtype)
+            .constant("READING", reading)
+            .words([self.left.address, self.right.address, target])
+            .counts([partials.parts, part_len])
+            .counts(partials.strides(outputs))
+            .words(self.runs_deep().map(u64::from))
+            .steps(plane.origin)
+            .divisor(plane.spacing[0])
+            .divisor(plane.spacing[1])
+            .counts(plane.size)
+            .steps(plane.steps)
+            .walk("BATCH_RANK", &self.batch)
+            .walk("ROW_RANK", &self.rows)
+            .walk("COL_RANK", &self.cols)
+            .walk("DEPTH_RANK", &self.depth)
+            .launch_threads(launcher, threads * partials.parts)?;
+        match buffer {
+            Some(_) => partials.sum(launcher, target, self.output, scratch),
+            None => Ok(()),
+        }
+    }
+
+    /// For each factor, whether its neighbours in memory follow `k` rather than a row or a column.
+    fn runs_deep(&self) -> [bool; 2] {
+        let [down, across] = self.plane.unwrap_or_default().steps;
+        let in_right = |walk: &Walk| {
+            let steps = &walk.inner().steps;
+            let moves = [(steps[1], 1), (steps[2], down), (steps[3], across)];
+            moves.iter().map(|&(n, step)| n.saturating_mul(step).unsigned_abs()).max()
+        };
+        let in_left = [self.depth.inner().steps[0], self.rows.inner().steps[1]];
+        [
+            in_left[0].unsigned_abs() < in_left[1].unsigned_abs(),
+            // Taps make short rows, so a tie goes to the walk with the longer one.
+            (in_right(&self.depth), self.cols.inner().len)
+                < (in_right(&self.cols), self.depth.inner().len),
+        ]
+    }
+}

@@ -1,0 +1,88 @@
+//! The three forms of a convolution, each as one contraction with a group for each batch.
+
+use cantus_runtime::op::{Conv, ConvForm};
+use cantus_runtime::{Allocator, Result};
+
+use super::contract::{Contraction, Plane};
+use super::fill;
+use super::strided::Strided;
+use super::walk::{Axis, Walk};
+use crate::launcher::Launcher;
+
+pub fn run(
+    launcher: &mut dyn Launcher,
+    conv: &Conv,
+    first: &Strided,
+    second: &Strided,
+    output: &Strided,
+    scratch: &'static Allocator,
+) -> Result<()> {
+    if first.len() == 0 || second.len() == 0 {
+        return fill::zero(launcher, output);
+    }
+    let (x, w, y) = match conv.form {
+        ConvForm::Output => (first, second, output),
+        ConvForm::Input => (output, second, first),
+        ConvForm::Weight => (first, output, second),
+    };
+    let [stride, dilation, padding] =
+        [conv.window.stride, conv.window.dilation, conv.window.padding].map(signed);
+    let (samples, ins, outs) = (x.shape[0], w.shape[1], w.shape[0] / conv.groups);
+    let (xs, ws, ys) = (&x.steps, &w.steps, &y.steps);
+    let (x_group, w_group, y_group) =
+        (xs[1] * ins as isize, ws[0] * outs as isize, ys[1] * outs as isize);
+
+    let groups = |steps: [isize; 3]| Walk::new(3, [Axis::new(conv.groups, &steps)]);
+    let channels = |len, steps: [isize; 2]| Walk::new(2, [Axis::new(len, &steps)]);
+    let plane = |origin, spacing| Plane {
+        origin,
+        spacing,
+        size: [first.shape[2], first.shape[3]],
+        steps: [first.steps[2], first.steps[3]],
+    };
+    let taps = over_plane(ins, [ws[1], xs[1]], w, dilation);
+    let pixels = over_plane(samples, [ys[0], xs[0]], y, stride);
+    let corner = padding.map(|padding| -padding);
+
+    let (batch, rows, cols, depth, plane) = match conv.form {
+        ConvForm::Output => (
+            groups([y_group, w_group, x_group]),
+            channels(outs, [ys[1], ws[0]]),
+            pixels,
+            taps,
+            plane(corner, [1, 1]),
+        ),
+        ConvForm::Weight => (
+            groups([w_group, y_group, x_group]),
+            channels(outs, [ws[0], ys[1]]),
+            taps,
+            pixels,
+            plane(corner, [1, 1]),
+        ),
+        // Tap `t` reaches position `i` from output position `(i + padding - t * dilation) / stride`.
+        ConvForm::Input => (
+            groups([x_group, w_group, y_group]),
+            channels(ins, [xs[1], ws[1]]),
+            over_plane(samples, [xs[0], ys[0]], x, [1, 1]),
+            over_plane(outs, [ws[0], ys[1]], w, dilation.map(|dilation| -dilation)),
+            plane(padding, conv.window.stride),
+        ),
+    };
+    let (left, right, plane) = (second, first, Some(plane));
+    Contraction { left, right, output, batch, rows, cols, depth, plane }.run(launcher, scratch)
+}
+
+fn signed(pair: [usize; 2]) -> [isize; 2] {
+    pair.map(|n| n as isize)
+}
+
+/// An axis of length `len` with `steps` in `tensor` and in the right factor, and then the last two
+/// axes of `tensor`, each of which moves one coordinate of the right factor's plane.
+fn over_plane(len: usize, steps: [isize; 2], tensor: &Strided, moves: [isize; 2]) -> Walk {
+    let axes = [
+        Axis::new(len, &[steps[0], steps[1], 0, 0]),
+        Axis::new(tensor.shape[2], &[tensor.steps[2], 0, moves[0], 0]),
+        Axis::new(tensor.shape[3], &[tensor.steps[3], 0, 0, moves[1]]),
+    ];
+    Walk::new(4, axes)
+}

@@ -1,0 +1,78 @@
+//! Moves or adds the elements of one view to another.
+
+use cantus_runtime::op::Write;
+use cantus_runtime::{DType, Result};
+
+use super::kernel::{Kernel, NUMBER, opaque};
+use super::strided::Strided;
+use super::walk::Walk;
+use crate::launcher::Launcher;
+
+/// The side of a tile in `transpose.cu`.
+const TILE: usize = 32;
+
+/// Copies between views of one shape and dtype, which are the same or do not overlap.
+pub fn run(launcher: &mut dyn Launcher, from: &Strided, to: &Strided) -> Result<()> {
+    if from.len() == 0 || (from.address == to.address && from.steps == to.steps) {
+        return Ok(());
+    }
+    let mut walk = Walk::over(&[from, to], |_| true);
+    let dense = walk.axes.iter().position(|axis| axis.steps[0] == from.size() as isize);
+    if let Some(dense @ 1..) = dense
+        && walk.axes[dense].len.min(walk.inner().len) >= TILE / 2
+    {
+        return transpose(launcher, from, to, walk, dense);
+    }
+    let unit = opaque(walk.bundle_bytes(from.size(), |walk, bytes| {
+        walk.has_aligned_rows(0, from, bytes) && walk.has_aligned_rows(1, to, bytes)
+    }));
+    each(launcher, Write::Set, [(from.address, unit), (to.address, unit)], &walk)
+}
+
+/// Sets or adds, converting if the dtypes differ.
+pub fn write(
+    launcher: &mut dyn Launcher,
+    write: Write,
+    from: &Strided,
+    to: &Strided,
+) -> Result<()> {
+    if write == Write::Set && from.dtype == to.dtype {
+        return run(launcher, from, to);
+    }
+    let ends = [from, to].map(|tensor| (tensor.address, tensor.dtype));
+    each(launcher, write, ends, &Walk::over(&[from, to], |_| true))
+}
+
+fn each(
+    launcher: &mut dyn Launcher,
+    write: Write,
+    [from, to]: [(u64, DType); 2],
+    walk: &Walk,
+) -> Result<()> {
+    Kernel::new("copy", &[NUMBER, include_str!("copy.cu")])
+        .dtype("Source", from.1)
+        .dtype("Target", to.1)
+        .constant("ADDS", usize::from(write == Write::Add))
+        .words([from.0, to.0])
+        .walk("RANK", walk)
+        .launch_threads(launcher, walk.len())
+}
+
+/// The source is dense along axis `dense` of the walk, which is not its innermost.
+fn transpose(
+    launcher: &mut dyn Launcher,
+    from: &Strided,
+    to: &Strided,
+    Walk { mut axes }: Walk,
+    dense: usize,
+) -> Result<()> {
+    let (rows, cols) = (axes.remove(dense), axes.remove(0));
+    let planes = Walk::new(2, axes.into_iter().rev());
+    Kernel::new("transpose", &[include_str!("transpose.cu")])
+        .dtype("T", opaque(from.size()))
+        .words([from.address, to.address])
+        .counts([rows.len, cols.len])
+        .steps([cols.steps[0], rows.steps[1], cols.steps[1]])
+        .walk("RANK", &planes)
+        .launch_blocks(launcher, planes.len() * rows.len.div_ceil(TILE) * cols.len.div_ceil(TILE))
+}

@@ -1,0 +1,10 @@
+// Writes each element's position.
+
+struct Params {
+    i64* output;
+    u64 len;
+};
+
+KERNEL kernel(const Params p) {
+    FOR_EACH(i, p.len) p.output[i] = i64(i);
+}

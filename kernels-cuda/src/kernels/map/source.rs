@@ -1,0 +1,169 @@
+//! Writes the kernel of a program.
+//!
+//! Input `i` is `x{i}`, step `i` is `s{i}` and result `i` is `y{i}`. A step whose operands are the same
+//! for all elements is computed by one thread of each block, before the loop over elements.
+
+use cantus_runtime::DType;
+use cantus_runtime::op::{Arg, ScalarOp, Step};
+
+use crate::kernels::kernel::RESIDENT_BLOCKS;
+
+/// How a thread reads its pack of an input.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// One element serves the whole launch.
+    Uniform,
+    /// In one instruction.
+    Aligned,
+    /// Element by element.
+    Stepped,
+}
+
+/// All that the generated source depends on.
+#[derive(Hash)]
+pub struct Recipe<'a> {
+    pub steps: &'a [Step],
+    pub results: &'a [Arg],
+    pub inputs: Vec<(DType, Access)>,
+    /// For each step, the function of its first operand that replaces a power.
+    pub powers: Vec<Option<&'static str>>,
+}
+
+/// Whether `step` fails on a divisor of zero.
+pub fn divides(step: &Step) -> bool {
+    matches!(step.op, ScalarOp::FloorDiv | ScalarOp::Rem) && step.dtype.is_int()
+}
+
+/// The dtype in which a constant reaches operand `position` of `step`.
+pub fn constant_dtype(step: &Step, position: usize) -> DType {
+    let dtype = step.op.operand(position, step.dtype);
+    if step.op.keeps_wide_constants() { dtype.widened() } else { dtype }
+}
+
+/// The words that a constant takes in `Params`.
+pub fn words(dtype: DType) -> usize {
+    dtype.size().div_ceil(8)
+}
+
+/// The statements of the kernel, by where they go.
+#[derive(Default)]
+struct Sections {
+    declarations: Vec<String>,
+    once: Vec<String>,
+    loads: Vec<String>,
+    each: Vec<String>,
+    stores: Vec<String>,
+}
+
+impl Recipe<'_> {
+    /// How many of `wanted` blocks to launch. Each one repeats the steps on uniform values.
+    pub fn blocks(&self, wanted: usize) -> usize {
+        if self.uniform_steps().contains(&true) { wanted.min(RESIDENT_BLOCKS) } else { wanted }
+    }
+
+    fn uniform_steps(&self) -> Vec<bool> {
+        let mut uniform: Vec<bool> = Vec::with_capacity(self.steps.len());
+        for step in self.steps {
+            uniform.push(step.args().iter().all(|&arg| match arg {
+                Arg::Input(i) => self.inputs[usize::from(i)].1 == Access::Uniform,
+                Arg::Constant(_) => true,
+                Arg::Step(i) => uniform[usize::from(i)],
+            }));
+        }
+        uniform
+    }
+
+    pub fn source(&self) -> String {
+        let Sections { declarations, once, loads, each, stores } = self.sections();
+        let indented = |depth: usize, lines: &[String]| -> String {
+            lines.iter().flat_map(|line| [&"            "[..4 * depth], line, "\n"]).collect()
+        };
+        let mut source = String::from("KERNEL kernel(const Params p) {\n");
+        source += "    if (p.condition && !*p.condition) return;\n";
+        source += &indented(1, &declarations);
+        if !once.is_empty() {
+            source += "    if (threadIdx.x == 0) {\n";
+            source += &indented(2, &once);
+            source += "    }\n    __syncthreads();\n";
+        }
+        source += "    FOR_EACH(pack, (p.walk.len + WIDTH - 1) / WIDTH) {\n";
+        source += "        const Cursor cursor(p, pack);\n";
+        source += &indented(2, &loads);
+        source += "#pragma unroll\n        for (int i = 0; i < WIDTH; i++) {\n";
+        source += &indented(3, &each);
+        source += "        }\n";
+        source += &indented(2, &stores);
+        source + "    }\n}\n"
+    }
+
+    fn sections(&self) -> Sections {
+        let mut code = Sections::default();
+        for (i, &(dtype, access)) in self.inputs.iter().enumerate() {
+            let (section, value) = match access {
+                Access::Uniform => {
+                    (&mut code.declarations, format!("load<{dtype}>(p.inputs[{i}])"))
+                }
+                Access::Aligned => (&mut code.loads, format!("cursor.aligned<{dtype}>(p, {i})")),
+                Access::Stepped => (&mut code.loads, format!("cursor.stepped<{dtype}>(p, {i})")),
+            };
+            section.push(format!("const auto x{i} = {value};"));
+        }
+        let mut next_word = 0;
+        for (i, uniform) in self.uniform_steps().into_iter().enumerate() {
+            let (dtype, value) = (self.steps[i].result(), self.expression(i, &mut next_word));
+            if uniform {
+                code.declarations.push(format!("__shared__ {dtype} s{i};"));
+                code.once.push(format!("s{i} = {value};"));
+            } else {
+                code.each.push(format!("const {dtype} s{i} = {value};"));
+            }
+        }
+        for (i, &result) in self.results.iter().enumerate() {
+            let (dtype, value) = self.variable(result);
+            code.loads.push(format!("Pack<{dtype}, WIDTH> y{i};"));
+            code.each.push(format!("y{i}.at[i] = {value};"));
+            code.stores.push(format!("cursor.put(p.outputs[{i}], y{i});"));
+        }
+        code
+    }
+
+    /// The dtype of an input or a step, and its value for element `i` of the pack.
+    fn variable(&self, arg: Arg) -> (DType, String) {
+        match arg {
+            Arg::Input(i) => match self.inputs[usize::from(i)] {
+                (dtype, Access::Uniform) => (dtype, format!("x{i}")),
+                (dtype, _) => (dtype, format!("x{i}.at[i]")),
+            },
+            Arg::Step(i) => (self.steps[usize::from(i)].result(), format!("s{i}")),
+            Arg::Constant(_) => unreachable!("a result is never a constant"),
+        }
+    }
+
+    /// The value of step `index`, whose constants start at `next_word`.
+    fn expression(&self, index: usize, next_word: &mut usize) -> String {
+        let step = &self.steps[index];
+        let widens =
+            step.dtype.is_half() && !matches!(step.op, ScalarOp::Select | ScalarOp::Cast(_));
+        let mut operands = Vec::new();
+        for (position, &arg) in step.args().iter().enumerate() {
+            let value = match arg {
+                Arg::Constant(_) => {
+                    let (dtype, word) = (constant_dtype(step, position), *next_word);
+                    *next_word += words(dtype);
+                    format!("constant<{dtype}>(p, {word})")
+                }
+                _ => self.variable(arg).1,
+            };
+            operands.push(if widens { format!("widen({value})") } else { value });
+        }
+        if divides(step) {
+            operands[1] = format!("checked_divisor(p, {})", operands[1]);
+        }
+        let value = match (step.op, self.powers[index]) {
+            (ScalarOp::Cast(target), _) => format!("cast<{target}>({})", operands[0]),
+            (_, Some(function)) => format!("op::{function}({})", operands[0]),
+            (op, None) => format!("op::{op:?}({})", operands.join(", ")),
+        };
+        if widens { format!("cast<{}>({value})", step.result()) } else { value }
+    }
+}

@@ -1,0 +1,92 @@
+//! Batches of matrix products: by cuBLAS where it can, and else as a contraction.
+
+use cantus_runtime::{Allocator, Buffer, Result};
+
+use super::contract::Contraction;
+use super::strided::Strided;
+use super::walk::{Axis, Walk};
+use super::{copy, fill};
+use crate::launcher::{Launcher, Matrices, Product};
+
+pub fn run(
+    launcher: &mut dyn Launcher,
+    left: &Strided,
+    right: &Strided,
+    output: &Strided,
+    scratch: &'static Allocator,
+) -> Result<()> {
+    if left.len() == 0 {
+        return fill::zero(launcher, output);
+    }
+    if output.dtype.is_inexact() && by_library(launcher, left, right, output, scratch)? {
+        return Ok(());
+    }
+    let row = output.shape.len() - 2;
+    let col = row + 1;
+    let (m, k, n) = (left.shape[row], left.shape[col], right.shape[col]);
+    let (a, b, c) = (&left.steps, &right.steps, &output.steps);
+    Contraction {
+        left,
+        right,
+        output,
+        batch: Walk::over(&[output, left, right], |axis| axis < row),
+        rows: Walk::new(2, [Axis::new(m, &[c[row], a[row]])]),
+        cols: Walk::new(4, [Axis::new(n, &[c[col], b[col], 0, 0])]),
+        depth: Walk::new(4, [Axis::new(k, &[a[col], b[row], 0, 0])]),
+        plane: None,
+    }
+    .run(launcher, scratch)
+}
+
+fn by_library(
+    launcher: &mut dyn Launcher,
+    left: &Strided,
+    right: &Strided,
+    output: &Strided,
+    scratch: &'static Allocator,
+) -> Result<bool> {
+    let row = output.shape.len() - 2;
+    let (m, k, n) = (left.shape[row], left.shape[row + 1], right.shape[row + 1]);
+    let batch = output.len() / (m * n);
+    let (left, _left_buffer) = presented(launcher, left, scratch)?;
+    let (right, _right_buffer) = presented(launcher, right, scratch)?;
+    // Matrices that lie one below the other and share their right factor are one tall matrix.
+    let stacked =
+        right.batch_stride == 0 && !left.by_columns && left.batch_stride == m * left.leading;
+    let sizes = if stacked { [1, batch * m, n, k] } else { [batch, m, n, k] };
+    launcher.multiply(&Product { dtype: output.dtype, sizes, left, right, output: output.address })
+}
+
+/// `tensor` in a form that cuBLAS takes, with the scratch that it had to be packed into.
+fn presented(
+    launcher: &mut dyn Launcher,
+    tensor: &Strided,
+    scratch: &'static Allocator,
+) -> Result<(Matrices, Option<Buffer>)> {
+    if let Some(matrices) = matrices(tensor) {
+        return Ok((matrices, None));
+    }
+    let row = tensor.shape.len() - 2;
+    let is_shared = tensor.steps[..row].iter().all(|&step| step == 0);
+    let source = tensor.unbroadcast(|axis| is_shared && axis < row);
+    let (packed, buffer) = Strided::temporary(&source.shape, tensor.dtype, scratch)?;
+    copy::run(launcher, &source, &packed)?;
+    Ok((matrices(&packed).expect("cuBLAS takes packed matrices"), Some(buffer)))
+}
+
+fn matrices(tensor: &Strided) -> Option<Matrices> {
+    let row = tensor.shape.len() - 2;
+    let stride = |step: isize| usize::try_from(step).ok().map(|bytes| bytes / tensor.size());
+    let batch = Walk::over(&[tensor], |axis| axis < row);
+    let [batch] = &batch.axes[..] else { return None };
+    let batch_stride = stride(batch.steps[0])?;
+    let lines = |by_columns: bool| {
+        let (outer, inner) = if by_columns { (row + 1, row) } else { (row, row + 1) };
+        let len = tensor.shape[inner];
+        let leading = if tensor.shape[outer] == 1 { len } else { stride(tensor.steps[outer])? };
+        let is_dense = len == 1 || stride(tensor.steps[inner]) == Some(1);
+        let matrices = Matrices { address: tensor.address, by_columns, leading, batch_stride };
+        (is_dense && leading >= len).then_some(matrices)
+    };
+    lines(false).or_else(|| lines(true))
+}

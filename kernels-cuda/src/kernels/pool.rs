@@ -1,0 +1,44 @@
+//! Slides a window over planes, with a thread for each element of the result.
+
+use cantus_runtime::Result;
+use cantus_runtime::op::{Pooling, Window};
+
+use super::fill;
+use super::kernel::{Kernel, NUMBER};
+use super::strided::Strided;
+use super::walk::{Axis, Walk};
+use crate::launcher::Launcher;
+
+pub fn run(
+    launcher: &mut dyn Launcher,
+    pooling: Pooling,
+    window: &Window,
+    input: &Strided,
+    output: &Strided,
+) -> Result<()> {
+    if input.len() == 0 {
+        return fill::zero(launcher, output);
+    }
+    let row = input.shape.len() - 2;
+    let planes = (0..row).map(|axis| Axis::new(input.shape[axis], &[input.steps[axis], 0, 0]));
+    let coordinates =
+        [Axis::new(output.shape[row], &[0, 1, 0]), Axis::new(output.shape[row + 1], &[0, 0, 1])];
+    let walk = Walk::new(3, planes.chain(coordinates));
+    let kind = match pooling {
+        Pooling::ArgMax => 0,
+        Pooling::Sum => 1,
+        Pooling::Spread => 2,
+    };
+    let mut kernel = Kernel::new("pool", &[NUMBER, include_str!("pool.cu")])
+        .dtype("T", input.dtype)
+        .constant("POOLING", kind)
+        .words([input.address, output.address]);
+    for i in 0..2 {
+        kernel = kernel
+            .counts([window.input[i], window.output[i], window.kernel[i], window.padding[i]])
+            .divisor(window.stride[i])
+            .divisor(window.dilation[i])
+            .steps([input.steps[row + i]]);
+    }
+    kernel.walk("RANK", &walk).launch_threads(launcher, walk.len())
+}

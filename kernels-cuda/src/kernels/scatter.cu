@@ -1,0 +1,85 @@
+// There is a thread for each element of the source. Of those with one target, the first does the work.
+
+// The walk gives the starts of the lanes of five tensors, and the place in the lane.
+enum { INDEX, ORDINAL, SOURCE, OUTPUT, ORDER, PLACE };
+
+struct Params {
+    const char* index;
+    const char* source;
+    char* output;
+    // The positions that sort the index, or null if lanes are short enough to search.
+    const char* order;
+    Bounds bounds;
+    i64 len;
+    i64 steps[5];
+    Walk<RANK, 6> walk;
+};
+
+// One lane, by places: in sorted order if there is one.
+struct Lane {
+    Offsets<6> start;
+
+    INLINE i64 position(const Params& p, i64 place) const {
+        return p.order ? load<i64>(p.order + start[ORDER] + place * p.steps[ORDER]) : place;
+    }
+
+    INLINE i64 target(const Params& p, i64 place) const {
+        return load<i64>(p.index + start[INDEX] + position(p, place) * p.steps[INDEX]);
+    }
+
+    INLINE T value(const Params& p, i64 place) const {
+        return load<T>(p.source + start[SOURCE] + position(p, place) * p.steps[SOURCE]);
+    }
+
+    INLINE bool is_first(const Params& p, i64 place, i64 own) const {
+        if (p.order) return place == 0 || target(p, place - 1) != own;
+        for (i64 earlier = 0; earlier < place; earlier++) {
+            if (target(p, earlier) == own) return false;
+        }
+        return true;
+    }
+
+    // The last place with the same target as `place`.
+    INLINE i64 last(const Params& p, i64 place, i64 own) const {
+        if (!p.order) {
+            i64 later = p.len - 1;
+            while (target(p, later) != own) later--;
+            return later;
+        }
+        // Doubling first makes the usual short run cheap.
+        i64 leap = 1;
+        for (; place + leap < p.len && target(p, place + leap) == own; leap *= 2) place += leap;
+        for (leap /= 2; leap > 0; leap /= 2) {
+            if (place + leap < p.len && target(p, place + leap) == own) place += leap;
+        }
+        return place;
+    }
+};
+
+KERNEL kernel(const Params p) {
+    FOR_EACH(i, p.walk.len) {
+        const Lane lane = {p.walk.at(i)};
+        const i64 first = lane.start[PLACE], own = lane.target(p, first);
+        const i64 ordinal = lane.start[ORDINAL] + lane.position(p, first) * p.steps[ORDINAL];
+        if (!lane.is_first(p, first, own) || !p.bounds.admit(own, ordinal)) continue;
+
+        const i64 last = lane.last(p, first, own);
+        char* address = p.output + lane.start[OUTPUT] + own * p.steps[OUTPUT];
+        if (!ADDS) {
+            store(address, lane.value(p, last));
+            continue;
+        }
+        Wide<T> total = widen(load<T>(address));
+        if (p.order) {
+#pragma unroll 8
+            for (i64 place = first; place <= last; place++) {
+                total = plus(total, widen(lane.value(p, place)));
+            }
+        } else {
+            for (i64 place = first; place <= last; place++) {
+                if (lane.target(p, place) == own) total = plus(total, widen(lane.value(p, place)));
+            }
+        }
+        store(address, cast<T>(total));
+    }
+}

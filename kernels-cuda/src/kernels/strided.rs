@@ -1,0 +1,67 @@
+//! A tensor in device memory as the kernels address it: by its first element, and steps in bytes.
+
+use cantus_runtime::{Allocator, Buffer, DType, Layout, Operand, Result, Shape, Strides};
+
+#[derive(Clone)]
+pub struct Strided {
+    /// The address of the element whose indices are all zero.
+    pub address: u64,
+    pub shape: Shape,
+    /// Zero on an axis of length one.
+    pub steps: Strides,
+    pub dtype: DType,
+}
+
+impl Strided {
+    pub fn of(operand: &Operand<'_>) -> Self {
+        Self::within(operand.address() as u64, operand.layout(), operand.dtype())
+    }
+
+    /// A view of the buffer that starts at `start`.
+    pub fn within(start: u64, layout: &Layout, dtype: DType) -> Self {
+        let step = |(&len, &stride): (&usize, &isize)| match len {
+            0 | 1 => 0,
+            _ => stride * dtype.size() as isize,
+        };
+        Self {
+            address: start + (layout.offset() * dtype.size()) as u64,
+            shape: Shape::from_slice(layout.shape()),
+            steps: layout.shape().iter().zip(layout.strides()).map(step).collect(),
+            dtype,
+        }
+    }
+
+    /// A packed tensor in scratch memory. The buffer must be held until its launches are queued.
+    pub fn temporary(
+        shape: &[usize],
+        dtype: DType,
+        scratch: &'static Allocator,
+    ) -> Result<(Self, Buffer)> {
+        let layout = Layout::packed(shape)?;
+        let buffer = scratch.allocate(layout.len() * dtype.size())?;
+        Ok((Self::within(buffer.address() as u64, &layout, dtype), buffer))
+    }
+
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The bytes of an element.
+    pub fn size(&self) -> usize {
+        self.dtype.size()
+    }
+
+    /// Whether all of its elements are one and the same.
+    pub fn is_uniform(&self) -> bool {
+        self.steps.iter().all(|&step| step == 0)
+    }
+
+    /// The same with length one on the broadcast axes that `chosen` accepts.
+    pub fn unbroadcast(&self, chosen: impl Fn(usize) -> bool) -> Self {
+        let len = |(axis, &len): (usize, &usize)| match self.steps[axis] {
+            0 if chosen(axis) => len.min(1),
+            _ => len,
+        };
+        Self { shape: self.shape.iter().enumerate().map(len).collect(), ..self.clone() }
+    }
+}
