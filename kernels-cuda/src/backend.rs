@@ -1,6 +1,7 @@
 //! The door through which the runtime reaches a GPU. It lives on the actor's thread, where the
 //! context is current, and waits for the GPU only after the driver has failed.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -13,7 +14,7 @@ use cantus_runtime::{
 use crate::blas::Blas;
 use crate::driver::Function;
 use crate::launcher::{Launch, Launcher, Product};
-use crate::open::{self, Gpu};
+use crate::open::{self, Gpu, with_room};
 use crate::streams::{Status, Streams};
 use crate::{compiler, kernels};
 
@@ -57,7 +58,7 @@ impl Cuda {
         }
         let image = compiler::image(self.gpu.target, launch.key, launch.source)?;
         // SAFETY: the image is whole: it comes from NVRTC, or has passed the disk cache's checksum.
-        let function = unsafe { Function::load(&self.gpu.context, &image) }?;
+        let function = with_room(|| unsafe { Function::load(&self.gpu.context, &image) })?;
         self.functions.insert(launch.key.into(), function);
         Ok(function)
     }
@@ -118,10 +119,10 @@ impl Backend for Cuda {
 
     fn fetch(&mut self, peer: Device, source: Operand<'_>, target: Operand<'_>) -> Result<()> {
         let own = &self.gpu.context;
-        if !self.peers.contains_key(&peer) {
+        if let Entry::Vacant(entry) = self.peers.entry(peer) {
             let gpu = open::gpu_of(peer).ok_or_else(|| error!(Device, "{peer} is not a GPU"))?;
             own.link(&gpu.context);
-            self.peers.insert(peer, gpu);
+            entry.insert(gpu);
         }
         let (from, bytes) = extent(source);
         let (from, to) =
@@ -147,7 +148,7 @@ impl Launcher for Cuda {
     fn multiply(&mut self, product: &Product) -> Result<bool> {
         let Some(blas) = &self.blas else { return Ok(false) };
         // SAFETY: as in `launch`.
-        unsafe { blas.multiply(product, self.gpu.tf32.load(Ordering::Relaxed)) }
+        with_room(|| unsafe { blas.multiply(product, self.gpu.tf32.load(Ordering::Relaxed)) })
     }
 
     fn status(&mut self, explain: Box<dyn FnOnce([u64; 2]) -> Error + Send>) -> Result<u64> {

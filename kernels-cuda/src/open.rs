@@ -5,7 +5,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use cantus_runtime::{Device, Residence, Result};
+use cantus_runtime::{Device, ErrorKind, Residence, Result};
 use dashmap::DashMap;
 
 use crate::backend::Cuda;
@@ -26,6 +26,18 @@ static GPUS: LazyLock<DashMap<Device, Arc<Gpu>>> = LazyLock::new(DashMap::new);
 
 pub fn gpu_of(device: Device) -> Option<Arc<Gpu>> {
     GPUS.get(&device).map(|gpu| gpu.clone())
+}
+
+/// Runs `attempt`, which needs GPU memory from outside the pools, whose caches may hold all of it.
+pub fn with_room<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    match attempt() {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+            let devices: Vec<Device> = GPUS.iter().map(|entry| *entry.key()).collect();
+            devices.iter().for_each(|device| device.allocator().release_cache());
+            attempt()
+        }
+        result => result,
+    }
 }
 
 /// Starts an actor on the GPU with this number. Each call gives a new one, with its own streams and

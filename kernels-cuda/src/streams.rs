@@ -10,6 +10,7 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use cantus_runtime::{Check, Error, Fence, Result};
 
 use crate::driver::{Context, Stream};
+use crate::open::with_room;
 use crate::staging::{Block, CHUNK, Staging};
 use crate::watcher::Watcher;
 
@@ -103,7 +104,7 @@ impl Streams {
 
     /// Words that are zero for the next kernel. They must be given to [`check`](Self::check).
     pub fn status(&mut self, explain: Box<dyn FnOnce([u64; 2]) -> Error + Send>) -> Result<Status> {
-        let (block, address) = self.staging.words()?;
+        let (block, address) = with_room(|| self.staging.words())?;
         // SAFETY: the twin has room, and is ours until the check is resolved.
         unsafe { self.compute.zero(address, STATUS_BYTES) }?;
         Ok(Status { address, block, explain })

@@ -24,6 +24,10 @@ impl Watcher {
             for (event, sequel) in queue {
                 if state.is_ok() {
                     state = event.and_then(|event| event.wait()).map_err(|c| lost(&name, &c));
+                    if state.is_err() {
+                        // If the context has survived, its copies must end before memory is freed.
+                        let _ = context.synchronize();
+                    }
                 }
                 sequel(state.clone());
             }

@@ -131,3 +131,27 @@ impl Wake for Withheld {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Layout;
+
+    #[test]
+    fn an_op_inherits_each_open_check_once_and_none_that_has_passed() {
+        let (device, mut checks) = (Device::spawn_meta(), Checks::default());
+        let [first, _second, third] = [(); 3].map(|()| {
+            let (check, signal) = Check::new();
+            checks.add(check, Call::current_or("op"), &[], device);
+            signal
+        });
+        let (array, output) = Array::promised(device, Layout::packed(&[0]).unwrap(), DType::Bool);
+        let mut buffer = Buffer::empty();
+        buffer.checks = checks;
+        output.promise.fill(Ok(buffer));
+        let inherited = || Checks::inherited(&[array.clone(), array.clone()]).unwrap().list().len();
+        assert_eq!(inherited(), 3);
+        [first, third].into_iter().for_each(|signal| signal.resolve(Ok(())));
+        assert_eq!(inherited(), 1);
+    }
+}

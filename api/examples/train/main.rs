@@ -121,7 +121,7 @@ fn train(options: &Options, out: &mut impl Write) -> Result<(), Box<dyn Error>> 
             if let Some(earlier) = unshown_loss.take_if(|earlier| earlier.is_ready()) {
                 bar.set_message(format!("loss {:.3}", earlier.item::<f32>()?));
             }
-            unshown_loss.get_or_insert(loss);
+            unshown_loss.get_or_insert_with(|| loss.to(&Device::cpu(0)));
             bar.inc(1);
         }
         let mean_loss = total_loss.item::<f32>()? / count as f32;

@@ -52,6 +52,8 @@ impl Tensor {
     }
 
     /// Whether the op that makes it has run or failed. It never waits.
+    ///
+    /// On a GPU, launched counts as run. To know that reading will not wait, ask a copy on the CPU.
     pub fn is_ready(&self) -> bool {
         self.0.as_ref().map_or(true, |value| value.storage().is_ready())
     }
