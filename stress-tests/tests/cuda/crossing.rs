@@ -12,8 +12,14 @@ use crate::process::{on_gpu, on_gpu_with, on_two_gpus};
 /// Passes tensors around a ring of devices without waiting, each dropped as soon as it has been sent,
 /// so that its buffer is reused while the copy may still be queued.
 fn relay(ring: &[&Device]) {
-    let start = whole(&[3001], DType::F32, 1);
-    let results = Vec::from_iter((0..40).map(|round| {
+    // Large uploads take a stream of their own.
+    relay_of_length(ring, 3001);
+    relay_of_length(ring, 70_001);
+}
+
+fn relay_of_length(ring: &[&Device], length: usize) {
+    let start = whole(&[length], DType::F32, 1);
+    let results = Vec::from_iter((0..20).map(|round| {
         let stops = ring.iter().cycle().take(2 * ring.len());
         stops.fold(&start + round, |x, device| x.to(device).flip(0) + 1.0)
     }));

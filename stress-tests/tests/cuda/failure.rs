@@ -92,6 +92,7 @@ fn a_bad_label_on_one_replica_skips_the_step_on_all() {
         labels.set_at(-1, 5);
         optimizer.step(&model.backward([&x, &labels], Mlp::loss).unwrap().1).unwrap();
         let error = cpu().synchronize().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Index, "{error}");
         assert!(error.to_string().contains("cuda:0"), "{error}");
         model
             .replicas()
