@@ -109,7 +109,7 @@ impl Tensor {
     ///
     /// It runs on the device's thread, where waiting for a tensor is an error. If it fails or panics,
     /// the result fails. To differentiate it, call it from a [`CustomOp`]. Under `vmap` it runs once for
-    /// each example.
+    /// each example. It is CPU code, so with inputs on a GPU it fails.
     ///
     /// ```
     /// # use cantus::prelude::*;
