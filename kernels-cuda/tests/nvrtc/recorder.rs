@@ -1,0 +1,113 @@
+//! A device that runs nothing, and keeps the source of every kernel that it is asked to launch.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use cantus_cuda::kernels;
+use cantus_cuda::launcher::{Launch, Launcher, Product};
+use cantus_runtime::op::Program;
+use cantus_runtime::{
+    Allocator, Backend, Device, Error, Fence, Memory, Op, Operand, Residence, Result,
+};
+use parking_lot::Mutex;
+
+/// Hands out addresses with nothing behind them, aligned as the driver's are.
+struct Addresses(AtomicUsize);
+
+impl Memory for Addresses {
+    fn allocate(&self, bytes: usize) -> Option<usize> {
+        Some(self.0.fetch_add(bytes.next_multiple_of(256), Ordering::Relaxed))
+    }
+
+    fn release(&self, _address: usize, _bytes: usize) {}
+
+    fn capacity(&self) -> usize {
+        usize::MAX
+    }
+}
+
+#[derive(Default)]
+pub struct Record {
+    /// By their keys.
+    pub sources: HashMap<Vec<u8>, String>,
+    /// What a real driver would not have accepted, and ops that failed.
+    pub faults: Vec<String>,
+}
+
+#[derive(Clone, Default)]
+struct Recorder(Arc<Mutex<Record>>);
+
+impl Recorder {
+    fn note(&self, outcome: Result<()>) -> Result<()> {
+        outcome.inspect_err(|error| self.0.lock().faults.push(error.to_string()))
+    }
+}
+
+impl Launcher for Recorder {
+    fn launch(&mut self, launch: Launch<'_>) -> Result<()> {
+        let (source, mut record) = ((launch.source)(), self.0.lock());
+        if launch.blocks == 0 || size_of_val(launch.params) > 4096 {
+            record.faults.push(format!("an invalid launch of\n{source}"));
+        }
+        let earlier = record.sources.insert(launch.key.to_vec(), source.clone());
+        if earlier.is_some_and(|earlier| earlier != source) {
+            record.faults.push(format!("another source has the key of\n{source}"));
+        }
+        Ok(())
+    }
+
+    fn multiply(&mut self, _product: &Product) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn status(&mut self, _explain: Box<dyn FnOnce([u64; 2]) -> Error + Send>) -> Result<u64> {
+        Ok(8)
+    }
+}
+
+impl Backend for Recorder {
+    fn launch(
+        &mut self,
+        op: &Op,
+        inputs: &[Operand<'_>],
+        output: Operand<'_>,
+        scratch: &'static Allocator,
+    ) -> Result<()> {
+        let outcome = kernels::launch(self, op, inputs, output, scratch);
+        self.note(outcome)
+    }
+
+    fn update(
+        &mut self,
+        program: &Program,
+        operands: &[Operand<'_>],
+        condition: Option<Operand<'_>>,
+    ) -> Result<()> {
+        let outcome = kernels::update(self, program, operands, condition);
+        self.note(outcome)
+    }
+
+    fn upload(&mut self, _source: Operand<'_>, _target: Operand<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    fn download(&mut self, _source: Operand<'_>, _target: Operand<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    fn fence(&mut self) -> Option<Fence> {
+        None
+    }
+}
+
+/// What is launched for the ops that `work` queues. It returns the results, which keeps them wanted.
+pub fn record<T>(work: impl FnOnce(Device) -> Result<T>) -> Result<Record> {
+    let recorder = Recorder::default();
+    let record = recorder.0.clone();
+    let memory = Residence::Remote(Box::new(Addresses(AtomicUsize::new(256))));
+    let device = Device::spawn("recorder", memory, || Box::new(recorder));
+    let _results = work(device)?;
+    device.synchronize()?;
+    Ok(std::mem::take(&mut *record.lock()))
+}
