@@ -126,6 +126,7 @@ bool computes(Compute compute, Type type) {
 extern "C" {
 
 Blas cublasCreate_v2(Handle** handle) {
+    if (!setting("CUDA_DOUBLE_CUBLAS", 1)) return Blas::not_initialized;
     if (in_context([] { return success; })) return Blas::not_initialized;
     *handle = new Handle{current, nullptr};
     return Blas::success;

@@ -6,7 +6,7 @@ use cantus::DType::{self, BF16, Bool, C64, C128, F16, F32, F64, I8, I16, I32, I6
 use cantus::prelude::*;
 
 use crate::oracle::{assert_close, check, check_with_gradients, cpu, indices, normal, whole};
-use crate::process::on_gpu;
+use crate::process::{on_double, on_gpu};
 
 const EXACT: f64 = 0.0;
 
@@ -199,21 +199,28 @@ fn sorts_are_stable_at_any_length() {
     });
 }
 
+fn check_products(gpu: &Device) {
+    for dtype in [U8, I32, I64, F16, BF16, F32, F64, C64, C128] {
+        let (a, b) = (whole(&[3, 37, 70], dtype, 1), whole(&[3, 70, 45], dtype, 2));
+        check(gpu, EXACT, [&a, &b], |[a, b]| {
+            [
+                a.matmul(b),
+                b.transpose(1, 2).matmul(&a.transpose(1, 2)),
+                a.matmul(&b.select(0, 1)),
+                a.at((.., 1..2, 3..)).matmul(&b.at((.., 3.., 5..6))),
+            ]
+        });
+    }
+}
+
 #[test]
 fn products_take_every_dtype_and_layout() {
-    on_gpu(|gpu| {
-        for dtype in [U8, I32, I64, F16, BF16, F32, F64, C64, C128] {
-            let (a, b) = (whole(&[3, 37, 70], dtype, 1), whole(&[3, 70, 45], dtype, 2));
-            check(gpu, EXACT, [&a, &b], |[a, b]| {
-                [
-                    a.matmul(b),
-                    b.transpose(1, 2).matmul(&a.transpose(1, 2)),
-                    a.matmul(&b.select(0, 1)),
-                    a.at((.., 1..2, 3..)).matmul(&b.at((.., 3.., 5..6))),
-                ]
-            });
-        }
-    });
+    on_gpu(check_products);
+}
+
+#[test]
+fn products_need_no_cublas() {
+    on_double(&[("CUDA_DOUBLE_CUBLAS", "0")], || check_products(&Device::cuda(0).unwrap()));
 }
 
 #[test]
