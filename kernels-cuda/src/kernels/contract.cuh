@@ -17,25 +17,27 @@ struct Params {
     Divisor spacing[2];
     u64 size[2];
     i64 plane_steps[2];
+    u64 rows;
+    i64 output_row_step, left_row_step;
     Walk<BATCH_RANK, 3> batch;
-    Walk<ROW_RANK, 2> rows;
     Walk<COL_RANK, 4> cols;
     Walk<DEPTH_RANK, 4> depth;
 };
 
 using Batch = Offsets<3>;
-using Row = Offsets<2>;
 using Col = Offsets<4>;
 using Depth = Offsets<4>;
 
-INLINE Value left_at(const Params& p, const Batch& batch, const Row& row, const Depth& depth) {
-    return widen(load<T>(p.left + batch[1] + row[1] + depth[0]));
+INLINE T left_at(const Params& p, const Batch& batch, u64 row, const Depth& depth) {
+    return load<T>(p.left + batch[1] + i64(row) * p.left_row_step + depth[0]);
 }
 
 // Returns false, and leaves `value` alone, outside the plane.
 INLINE bool read_right(const Params& p, const Batch& batch, const Col& col, const Depth& depth,
-                       Value& value) {
-    i64 offset = batch[2] + col[1] + depth[1];
+                       T& value) {
+    // Unsigned, since it may wrap outside the plane.
+    u64 offset = u64(batch[2] + col[1] + depth[1]);
+    bool inside = true;
     if (READING != PLAIN) {
 #pragma unroll
         for (int axis = 0; axis < 2; axis++) {
@@ -43,22 +45,23 @@ INLINE bool read_right(const Params& p, const Batch& batch, const Col& col, cons
             u64 coordinate = u64(reach);
             if (READING == SPACED) {
                 coordinate = p.spacing[axis].quotient(u64(reach));
-                if (reach < 0 || coordinate * p.spacing[axis].value != u64(reach)) return false;
+                inside &= reach >= 0 && coordinate * p.spacing[axis].value == u64(reach);
             }
-            if (coordinate >= p.size[axis]) return false;
-            offset += i64(coordinate) * p.plane_steps[axis];
+            inside &= coordinate < p.size[axis];
+            offset += coordinate * u64(p.plane_steps[axis]);
         }
     }
-    value = widen(load<T>(p.right + offset));
-    return true;
+    if (inside) value = load<T>(p.right + i64(offset));
+    return inside;
 }
 
 template <class N> INLINE N multiply_add(N a, N b, N sum) { return plus(times(a, b), sum); }
 INLINE f32 multiply_add(f32 a, f32 b, f32 sum) { return fmaf(a, b, sum); }
 INLINE f64 multiply_add(f64 a, f64 b, f64 sum) { return fma(a, b, sum); }
 
-// `offset` is the element's in the output.
-INLINE void put(const Params& p, i64 offset, u64 part, Value sum) {
+// `top` is the offset of the column's first row in the output.
+INLINE void put(const Params& p, i64 top, u64 row, u64 part, Value sum) {
+    const i64 offset = top + i64(row) * p.output_row_step;
     if (p.parts == 1) return store(p.output + offset, cast<T>(sum));
     const u64 place = u64(offset) / sizeof(T) * p.output_stride + part * p.part_stride;
     store(p.output + place * sizeof(Value), sum);

@@ -1,5 +1,5 @@
-//! `output[batch, row, col] = sum of left[batch, row, k] * right[batch, k, col]`, where each of the
-//! four indices may stand for several axes.
+//! `output[batch, row, col] = sum of left[batch, row, k] * right[batch, k, col]`, where each index
+//! but `row` may stand for several axes.
 //!
 //! The right factor may be read through a plane, at coordinates that depend on both `k` and `col`,
 //! with zeros outside. That makes a convolution a product whose unfolded matrix is never stored. If
@@ -10,7 +10,7 @@ use cantus_runtime::{Allocator, Result};
 use super::kernel::{Kernel, NUMBER, RESIDENT_BLOCKS, THREADS};
 use super::reduce::Partials;
 use super::strided::Strided;
-use super::walk::Walk;
+use super::walk::{Axis, Walk};
 use crate::launcher::Launcher;
 
 const CONTRACT: &str = include_str!("contract.cuh");
@@ -44,7 +44,7 @@ pub struct Contraction<'a> {
     /// Steps in the output, the left factor and the right one.
     pub batch: Walk,
     /// Steps in the output and the left factor.
-    pub rows: Walk,
+    pub rows: Axis,
     /// Steps in the output, the right factor, and the two coordinates.
     pub cols: Walk,
     /// Steps in the left factor, the right one, and the two coordinates.
@@ -54,7 +54,7 @@ pub struct Contraction<'a> {
 
 impl Contraction<'_> {
     pub fn run(&self, launcher: &mut dyn Launcher, scratch: &'static Allocator) -> Result<()> {
-        let (rows, cols, depth) = (self.rows.len(), self.cols.len(), self.depth.len());
+        let (rows, cols, depth) = (self.rows.len, self.cols.len(), self.depth.len());
         let (outputs, dtype) = (self.output.len(), self.output.dtype);
         let tiled = rows.min(cols) >= NARROWEST_TILED;
         let (kernel, threads, resident) = if tiled {
@@ -89,8 +89,9 @@ impl Contraction<'_> {
             .divisor(plane.spacing[1])
             .counts(plane.size)
             .steps(plane.steps)
+            .counts([rows])
+            .steps(self.rows.steps.iter().copied())
             .walk("BATCH_RANK", &self.batch)
-            .walk("ROW_RANK", &self.rows)
             .walk("COL_RANK", &self.cols)
             .walk("DEPTH_RANK", &self.depth)
             .launch_threads(launcher, threads * partials.parts)?;
@@ -108,7 +109,7 @@ impl Contraction<'_> {
             let moves = [(steps[1], 1), (steps[2], down), (steps[3], across)];
             moves.iter().map(|&(n, step)| n.saturating_mul(step).unsigned_abs()).max()
         };
-        let in_left = [self.depth.inner().steps[0], self.rows.inner().steps[1]];
+        let in_left = [self.depth.inner().steps[0], self.rows.steps[1]];
         [
             in_left[0].unsigned_abs() < in_left[1].unsigned_abs(),
             // Taps make short rows, so a tie goes to the walk with the longer one.

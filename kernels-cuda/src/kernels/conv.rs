@@ -33,7 +33,6 @@ pub fn run(
         (xs[1] * ins as isize, ws[0] * outs as isize, ys[1] * outs as isize);
 
     let groups = |steps: [isize; 3]| Walk::new(3, [Axis::new(conv.groups, &steps)]);
-    let channels = |len, steps: [isize; 2]| Walk::new(2, [Axis::new(len, &steps)]);
     let plane = |origin, spacing| Plane {
         origin,
         spacing,
@@ -47,14 +46,14 @@ pub fn run(
     let (batch, rows, cols, depth, plane) = match conv.form {
         ConvForm::Output => (
             groups([y_group, w_group, x_group]),
-            channels(outs, [ys[1], ws[0]]),
+            Axis::new(outs, &[ys[1], ws[0]]),
             pixels,
             taps,
             plane(corner, [1, 1]),
         ),
         ConvForm::Weight => (
             groups([w_group, y_group, x_group]),
-            channels(outs, [ws[0], ys[1]]),
+            Axis::new(outs, &[ws[0], ys[1]]),
             taps,
             pixels,
             plane(corner, [1, 1]),
@@ -62,7 +61,7 @@ pub fn run(
         // Tap `t` reaches position `i` from output position `(i + padding - t * dilation) / stride`.
         ConvForm::Input => (
             groups([x_group, w_group, y_group]),
-            channels(ins, [xs[1], ws[1]]),
+            Axis::new(ins, &[xs[1], ws[1]]),
             over_plane(samples, [xs[0], ys[0]], x, [1, 1]),
             over_plane(outs, [ws[0], ys[1]], w, dilation.map(|dilation| -dilation)),
             plane(padding, conv.window.stride),

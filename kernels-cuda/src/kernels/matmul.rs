@@ -30,7 +30,7 @@ pub fn run(
         right,
         output,
         batch: Walk::over(&[output, left, right], |axis| axis < row),
-        rows: Walk::new(2, [Axis::new(m, &[c[row], a[row]])]),
+        rows: Axis::new(m, &[c[row], a[row]]),
         cols: Walk::new(4, [Axis::new(n, &[c[col], b[col], 0, 0])]),
         depth: Walk::new(4, [Axis::new(k, &[a[col], b[row], 0, 0])]),
         plane: None,

@@ -34,6 +34,8 @@ template <class Value, bool SEARCHES> struct Summary {
         else return {smaller(value, other.value)};
     }
 
+    INLINE Summary then(Summary later) const { return merged(later); }
+    INLINE Summary moved(u64) const { return *this; }
     INLINE T result() const { return cast<T>(value); }
 };
 
@@ -53,40 +55,61 @@ template <class Value> struct Summary<Value, true> {
         return {yields ? other.value : value, yields ? other.position : position};
     }
 
+    // The same, for elements that are known to come after these.
+    INLINE Summary then(Summary later) const {
+        const bool yields = beats(later.value, value);
+        return {yields ? later.value : value, yields ? later.position : position};
+    }
+
+    INLINE Summary moved(u64 distance) const { return {value, position + distance}; }
     INLINE i64 result() const { return i64(position); }
 };
 
 using State = Summary<Wide<T>, REDUCTION >= ARG_MAX>;
 
-template <int READS> INLINE State fetch(const Params& p, const char* start, u64 position) {
-    const char* address = start + p.reduced.at(position)[0];
-    if constexpr (READS == READS_PARTIAL) {
-        return load<State>(address);
-    } else if constexpr (READS == READS_ELEMENT) {
-        return State::of(widen(load<T>(address)), position);
-    } else {
-        const auto pack = load<Pack<T, WIDTH>>(address);
-        State state = State::of(widen(pack.at[0]), position * WIDTH);
+INLINE State summary(State partial, u64) { return partial; }
+
+template <int N> INLINE State summary(const Pack<T, N>& pack, u64 position) {
+    State state = State::of(widen(pack.at[0]), 0);
 #pragma unroll
-        for (int i = 1; i < WIDTH; i++) {
-            state = state.merged(State::of(widen(pack.at[i]), position * WIDTH + i));
-        }
-        return state;
+    for (int i = 1; i < N; i++) state = state.then(State::of(widen(pack.at[i]), i));
+    return state.moved(position * N);
+}
+
+// All loads are issued before any is used. Only the first `count` are wanted.
+template <class Unit>
+INLINE State batch_summary(const char* const* addresses, u64 position, u64 team, int count) {
+    Unit units[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) units[i] = load<Unit>(addresses[i]);
+    State state = summary(units[0], position);
+#pragma unroll
+    for (int i = 1; i < BATCH; i++) {
+        const State longer = state.then(summary(units[i], position + i * team));
+        state = i < count ? longer : state;
     }
+    return state;
 }
 
 // Merges one member's share of the positions before `end` into `state`.
-template <int READS>
 INLINE State accumulate(const Params& p, const char* start, u64 position, u64 end, State state) {
-    for (; position + (BATCH - 1) * p.team < end; position += BATCH * p.team) {
-        State batch[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) batch[i] = fetch<READS>(p, start, position + i * p.team);
-        state = state.merged(batch[0].merged(batch[1]).merged(batch[2].merged(batch[3])));
-    }
 #pragma unroll 1
-    for (; position < end; position += p.team) {
-        state = state.merged(fetch<READS>(p, start, position));
+    for (; position < end; position += BATCH * p.team) {
+        const char* addresses[BATCH];
+        int count = 0;
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            const u64 own = position + i * p.team;
+            count += own < end;
+            addresses[i] = start + p.reduced.at(own < end ? own : position)[0];
+        }
+        if (p.reads == READS_PACK) {
+            state = state.merged(batch_summary<Pack<T, WIDTH>>(addresses, position, p.team, count));
+        } else if (p.reads == READS_ELEMENT) {
+            state = state.merged(batch_summary<Pack<T, 1>>(addresses, position, p.team, count));
+        } else {
+            state = state.merged(batch_summary<State>(addresses, position, p.team, count));
+        }
     }
     return state;
 }
@@ -94,6 +117,7 @@ INLINE State accumulate(const Params& p, const char* start, u64 position, u64 en
 // Leaves the state of a whole team with its first member.
 INLINE State merge_team(State state, u32 team, u32 spacing) {
     __shared__ State states[THREADS];
+#pragma unroll 1
     for (u32 distance = spacing * team / 2; distance >= spacing; distance /= 2) {
         const u32 partner = threadIdx.x ^ distance;
         if (distance < WARP) {
@@ -120,13 +144,7 @@ KERNEL kernel(const Params p) {
             const char* start = p.input + p.kept.at(output)[0];
             const u64 first = part * p.part_len + member;
             const u64 end = least((part + 1) * p.part_len, p.reduced.len);
-            if (p.reads == READS_PACK) {
-                state = accumulate<READS_PACK>(p, start, first, end, state);
-            } else if (p.reads == READS_ELEMENT) {
-                state = accumulate<READS_ELEMENT>(p, start, first, end, state);
-            } else {
-                state = accumulate<READS_PARTIAL>(p, start, first, end, state);
-            }
+            state = accumulate(p, start, first, end, state);
         }
         state = merge_team(state, team, spacing);
         if (member != 0 || output >= p.kept.len) continue;

@@ -44,13 +44,24 @@ struct Lane {
         return p.totals + (first_total + chunk) * TOTAL_BYTES;
     }
 
-    INLINE Stretch get(const Params& p, u64 i) const {
-        if (p.phase == CARRIES) return load<Stretch>(total(p, i));
+    INLINE Stretch element(const Params& p, u64 i) const {
         Stretch item = {{}, cast<Long<T>>(load<T>(p.values + start[2] + i64(i) * p.value_step))};
         if (SCAN == LINEAR) {
             item.factor = cast<Long<T>>(load<T>(p.factors + start[1] + i64(i) * p.factor_step));
         }
         return item;
+    }
+
+    // With no branch between them, the loads are in flight together.
+    INLINE void get(const Params& p, u64 first, Stretch* items) const {
+        const u64 last = p.len - 1;
+        if (p.phase == CARRIES) {
+#pragma unroll
+            for (int i = 0; i < ITEMS; i++) items[i] = load<Stretch>(total(p, least(first + i, last)));
+        } else {
+#pragma unroll
+            for (int i = 0; i < ITEMS; i++) items[i] = element(p, least(first + i, last));
+        }
     }
 
     INLINE void put(const Params& p, u64 i, Stretch item) const {
@@ -60,7 +71,7 @@ struct Lane {
 };
 
 // Every thread of a warp makes the same rounds, for the sake of the shuffles. Those beyond the end
-// scan zeros, which come after all that is written.
+// repeat the last element, which comes after all that is written.
 INLINE void scan_chunk(const Params& p, u64 task) {
     const u32 team = u32(p.team), member = threadIdx.x % team;
     const u64 number = task % p.lanes.len, chunk = task / p.lanes.len;
@@ -72,10 +83,7 @@ INLINE void scan_chunk(const Params& p, u64 task) {
     for (u64 done = 0; done < p.chunk_len; done += team * ITEMS) {
         const u64 first = begin + done + member * ITEMS;
         Stretch items[ITEMS];
-#pragma unroll
-        for (int i = 0; i < ITEMS; i++) {
-            items[i] = first + i < end ? lane.get(p, first + i) : Stretch{};
-        }
+        lane.get(p, first, items);
         if (member == 0 && has_carry) items[0] = carry.then(items[0]);
 #pragma unroll
         for (int i = 1; i < ITEMS; i++) items[i] = items[i - 1].then(items[i]);

@@ -1,4 +1,7 @@
-// There is a thread for each element of the source. Of those with one target, the first does the work.
+// There is a thread for each element of the source. Unless they add atomically, the first of those
+// with one target does the work of all.
+
+enum { SET, ADD, ADD_ATOMICALLY };
 
 // The walk gives the starts of the lanes of five tensors, and the place in the lane.
 enum { INDEX, ORDINAL, SOURCE, OUTPUT, ORDER, PLACE };
@@ -7,7 +10,7 @@ struct Params {
     const char* index;
     const char* source;
     char* output;
-    // The positions that sort the index, or null if lanes are short enough to search.
+    // The positions that sort the index, or null if it is not sorted.
     const char* order;
     Bounds bounds;
     i64 len;
@@ -56,16 +59,25 @@ struct Lane {
     }
 };
 
+template <class Integer> INLINE void add_atomically(char* address, Integer value) {
+    if constexpr (METHOD == ADD_ATOMICALLY) atomicAdd((Integer*)address, value);
+}
+
 KERNEL kernel(const Params p) {
     FOR_EACH(i, p.walk.len) {
         const Lane lane = {p.walk.at(i)};
         const i64 first = lane.start[PLACE], own = lane.target(p, first);
         const i64 ordinal = lane.start[ORDINAL] + lane.position(p, first) * p.steps[ORDINAL];
-        if (!lane.is_first(p, first, own) || !p.bounds.admit(own, ordinal)) continue;
+        if (METHOD != ADD_ATOMICALLY && !lane.is_first(p, first, own)) continue;
+        if (!p.bounds.admit(own, ordinal)) continue;
 
-        const i64 last = lane.last(p, first, own);
         char* address = p.output + lane.start[OUTPUT] + own * p.steps[OUTPUT];
-        if (!ADDS) {
+        if (METHOD == ADD_ATOMICALLY) {
+            add_atomically(address, lane.value(p, first));
+            continue;
+        }
+        const i64 last = lane.last(p, first, own);
+        if (METHOD == SET) {
             store(address, lane.value(p, last));
             continue;
         }

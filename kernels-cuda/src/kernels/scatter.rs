@@ -3,6 +3,7 @@
 //! Each element of the output has one writer, which goes through the sources of that element in the
 //! order of the index. To find them, a long axis of the index is first sorted. A broadcast index is
 //! sorted only once, so the gradient of an embedding sorts its tokens and then adds whole rows.
+//! Sums of integers do not depend on the order, so those that have an atomic addition use it.
 
 use cantus_runtime::op::Write;
 use cantus_runtime::{Allocator, DType, Result, Strides};
@@ -30,10 +31,11 @@ pub fn run(
     if index.len() == 0 {
         return Ok(());
     }
+    let is_atomic = write == Write::Add && output.dtype.is_int() && output.size() >= 4;
     let distinct = index.unbroadcast(|other| other != axis);
     let nowhere =
         Strided { address: 0, steps: Strides::from_elem(0, index.shape.len()), ..index.clone() };
-    let (order, _buffer) = if index.shape[axis] > LONGEST_UNSORTED {
+    let (order, _buffer) = if index.shape[axis] > LONGEST_UNSORTED && !is_atomic {
         let (order, buffer) = Strided::temporary(&distinct.shape, DType::I64, scratch)?;
         sort::run(launcher, axis, false, &distinct, &order, scratch)?;
         (order, Some(buffer))
@@ -47,9 +49,14 @@ pub fn run(
     let lanes = tensors.map(|tensor| starts(tensor, axis));
     let walk = Walk::over(&lanes.iter().chain([&places]).collect::<Vec<_>>(), |_| true);
     let along = Axis::of(&tensors, axis);
+    let (method, dtype) = match write {
+        Write::Set => (0, opaque(output.size())),
+        Write::Add if is_atomic => (2, opaque(output.size())),
+        Write::Add => (1, output.dtype),
+    };
     Kernel::new("scatter", &[NUMBER, INDEX, include_str!("scatter.cu")])
-        .dtype("T", if write == Write::Add { output.dtype } else { opaque(output.size()) })
-        .constant("ADDS", usize::from(write == Write::Add))
+        .dtype("T", dtype)
+        .constant("METHOD", method)
         .words([index.address, source.address, output.address, order.address])
         .words(bounds(launcher, axis, output.shape[axis])?)
         .counts([along.len])
