@@ -16,7 +16,13 @@ struct Handle {
 };
 
 // The values of `cublasStatus_t`, `cublasOperation_t`, `cudaDataType_t` and `cublasComputeType_t`.
-enum class Blas { success = 0, not_initialized = 1, invalid_value = 7, failed = 13, unsupported = 15 };
+enum class Blas {
+    success = 0,
+    not_initialized = 1,
+    invalid_value = 7,
+    failed = 13,
+    unsupported = 15
+};
 enum class Operation { none = 0, transpose = 1 };
 enum class Type { f32 = 0, f64 = 1, f16 = 2, c64 = 4, c128 = 5, bf16 = 14 };
 enum class Compute { f32 = 68, f32_pedantic = 69, f64 = 70, f64_pedantic = 71, tf32 = 77 };
@@ -79,13 +85,15 @@ void multiply(const Product& product, Sum alpha, Sum beta) {
             return reinterpret_cast<Stored*>(matrices.address)[matrices.offset(batch, row, column)];
         };
         for (long inner = 0; inner < a.columns; inner++) {
-            for (long row = 0; row < a.rows; row++) left[inner * a.rows + row] = Scale(at(a, row, inner));
+            for (long row = 0; row < a.rows; row++)
+                left[inner * a.rows + row] = Scale(at(a, row, inner));
         }
         for (long column = 0; column < c.columns; column++) {
             std::fill(sums.begin(), sums.end(), Sum());
             for (long inner = 0; inner < a.columns; inner++) {
                 const Sum right = Scale(at(b, inner, column));
-                for (long row = 0; row < c.rows; row++) sums[row] += left[inner * a.rows + row] * right;
+                for (long row = 0; row < c.rows; row++)
+                    sums[row] += left[inner * a.rows + row] * right;
             }
             for (long row = 0; row < c.rows; row++) {
                 Sum result = alpha == Sum(1) ? sums[row] : alpha * sums[row];
@@ -103,7 +111,8 @@ Blas submit(const Handle& handle, const Product& product, const void* alpha, con
     const auto work = [=, device = handle.context]() -> Fault {
         for (const Matrices& matrices : {product.a, product.b, product.c}) {
             if (!matrices.lies_on(device, product.batches, sizeof(Stored))) {
-                return {illegal_address, "a matrix is misaligned, or outside the device's allocations"};
+                return {illegal_address,
+                        "a matrix is misaligned, or outside the device's allocations"};
             }
         }
         multiply<Stored, Scale, Sum>(product, scale, keep);
@@ -141,14 +150,16 @@ Blas cublasSetStream_v2(Handle* handle, Stream* stream) {
 Blas cublasSetMathMode(Handle* handle, int mode) {
     constexpr int no_reduced_precision_sums = 16, tf32 = 3;
     if (!handle) return Blas::not_initialized;
-    return unsigned(mode & ~no_reduced_precision_sums) <= tf32 ? Blas::success : Blas::invalid_value;
+    return unsigned(mode & ~no_reduced_precision_sums) <= tf32 ? Blas::success
+                                                               : Blas::invalid_value;
 }
 
 Blas cublasGemmStridedBatchedEx(Handle* handle, Operation on_a, Operation on_b, int m, int n, int k,
-                                const void* alpha, Address a, Type a_type, int lda, long long a_stride,
-                                Address b, Type b_type, int ldb, long long b_stride, const void* beta,
-                                Address c, Type type, int ldc, long long c_stride, int batches,
-                                Compute compute, int /* algorithm */) {
+                                const void* alpha, Address a, Type a_type, int lda,
+                                long long a_stride, Address b, Type b_type, int ldb,
+                                long long b_stride, const void* beta, Address c, Type type, int ldc,
+                                long long c_stride, int batches, Compute compute,
+                                int /* algorithm */) {
     if (!handle) return Blas::not_initialized;
     if (handle->context != current) {
         refuse(invalid_context, "a cuBLAS handle was used outside its context");

@@ -1,5 +1,5 @@
-// Shows that the double catches what it is there to catch. Each scenario runs twice, in processes of
-// its own: as it should be written, when it must pass, and with one bug, when it must not.
+// Shows that the double catches what it is there to catch. Each scenario runs twice, in processes
+// of its own: as it should be written, when it must pass, and with one bug, when it must not.
 
 #include <sys/wait.h>
 #include <unistd.h>
@@ -75,7 +75,8 @@ int first_int(Address address, Handle stream) {
 void launch(const std::string& body, Address data, bool bug, Handle stream) {
     const std::string source =
         "struct Params { int* data; long long bug; };\n"
-        "extern \"C\" __global__ void kernel(const Params p) { int t = threadIdx.x; " + body + " }";
+        "extern \"C\" __global__ void kernel(const Params p) { int t = threadIdx.x; " +
+        body + " }";
     Handle module, function;
     check(cuModuleLoadData(&module, source.c_str()));
     check(cuModuleGetFunction(&function, module, "kernel"));
@@ -116,8 +117,9 @@ void write_before_read(bool bug) {
 }
 
 void missing_barrier(bool bug) {
-    expect_of_kernel("__shared__ int s[64]; s[t] = t; if (!p.bug) __syncthreads(); p.data[t] = s[63 - t];",
-                     threads, 63, bug);
+    expect_of_kernel(
+        "__shared__ int s[64]; s[t] = t; if (!p.bug) __syncthreads(); p.data[t] = s[63 - t];",
+        threads, 63, bug);
 }
 
 void divergent_barrier(bool bug) {
@@ -125,14 +127,17 @@ void divergent_barrier(bool bug) {
 }
 
 void divergent_shuffle(bool bug) {
-    expect_of_kernel("if (t < 64 - p.bug) p.data[t] = __shfl_down_sync(~0u, t, 5);", threads, 5, bug);
+    expect_of_kernel("if (t < 64 - p.bug) p.data[t] = __shfl_down_sync(~0u, t, 5);", threads, 5,
+                     bug);
 }
 
 void read_overrun(bool bug) {
     expect_of_kernel("p.data[t] = 1; (void)*(volatile int*)(p.data + t + p.bug);", threads, 1, bug);
 }
 
-void small_write_overrun(bool bug) { expect_of_kernel("if (t < 5 + p.bug) p.data[t] = 1;", 5, 1, bug); }
+void small_write_overrun(bool bug) {
+    expect_of_kernel("if (t < 5 + p.bug) p.data[t] = 1;", 5, 1, bug);
+}
 
 void shared_overrun(bool bug) {
     expect_of_kernel("__shared__ int s[64]; s[t + p.bug] = 1; p.data[t] = 1;", threads, 1, bug);
@@ -188,7 +193,8 @@ int main() {
     };
     bool all_caught = true;
     for (const auto& [name, scenario] : scenarios) {
-        const bool sound = outcome(scenario, false) == 0, noticed = outcome(scenario, true) == caught;
+        const bool sound = outcome(scenario, false) == 0,
+                   noticed = outcome(scenario, true) == caught;
         std::printf("%s: %s\n", !sound ? "FALSE ALARM" : noticed ? "caught" : "MISSED", name);
         all_caught &= sound && noticed;
     }

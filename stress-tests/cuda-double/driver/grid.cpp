@@ -1,7 +1,8 @@
 // Runs a kernel's grid on the calling thread, a block at a time.
 //
 // Threads that meet are fibers. Each warp runs as far as it can before the next starts, and every
-// other launch runs blocks, warps and lanes backwards, so that a missing barrier gives a wrong value.
+// other launch runs blocks, warps and lanes backwards, so that a missing barrier gives a wrong
+// value.
 
 #include <setjmp.h>
 #include <signal.h>
@@ -162,7 +163,8 @@ Fault run_blocks(unsigned blocks, unsigned threads) {
             }
         } else if (const Arrival* stuck = run_fibers(threads)) {
             const std::string what = stuck->meeting == Meeting::barrier ? "barrier" : "shuffle";
-            return {launch_failed, "a divergent " + what + " at line " + std::to_string(stuck->line)};
+            return {launch_failed,
+                    "a divergent " + what + " at line " + std::to_string(stuck->line)};
         }
     }
     return {success, ""};

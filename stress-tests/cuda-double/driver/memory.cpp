@@ -69,7 +69,9 @@ Status release(Address address, bool pinned) {
     return current->fatal;
 }
 
-bool is_pinned(const void* host, size_t bytes) { return is_on_device(nullptr, Address(host), bytes); }
+bool is_pinned(const void* host, size_t bytes) {
+    return is_on_device(nullptr, Address(host), bytes);
+}
 
 Status refuse_range() { return refuse(invalid_value, "a range outside that device's allocations"); }
 
@@ -87,8 +89,8 @@ Status enqueue_copy(Address to, Address from, size_t bytes, Stream* stream) {
 
 char* map_between_guards(size_t bytes) {
     const size_t guard = 16 * getpagesize();
-    void* mapping =
-        mmap(nullptr, bytes + 2 * guard, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void* mapping = mmap(nullptr, bytes + 2 * guard, PROT_NONE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapping == MAP_FAILED) return nullptr;
     char* inside = static_cast<char*>(mapping) + guard;
     return mprotect(inside, bytes, PROT_READ | PROT_WRITE) == 0 ? inside : nullptr;
@@ -122,7 +124,8 @@ Status cuMemAlloc_v2(Address* address, size_t bytes) {
     // Other processes hold some of a real device, so its total size is no promise.
     total -= std::min(total, size_t(setting("CUDA_DOUBLE_TAKEN_MB", 0)) << 20);
     return in_context([&] {
-        return bytes > total - current->allocated ? out_of_memory : allocate(address, bytes, current);
+        return bytes > total - current->allocated ? out_of_memory
+                                                  : allocate(address, bytes, current);
     });
 }
 

@@ -1,7 +1,7 @@
 // Modules and launches. An image is a kernel's source, which g++ compiles into a shared object.
 //
-// The build defines KERNEL_HEADERS and KERNEL_CACHE, two folders. The cache keeps each source beside
-// its object, so that a report can name it.
+// The build defines KERNEL_HEADERS and KERNEL_CACHE, two folders. The cache keeps each source
+// beside its object, so that a report can name it.
 
 #include <dlfcn.h>
 #include <spawn.h>
@@ -32,33 +32,58 @@ constexpr long linker_padding = 64;
 
 bool compile(const std::string& source_path, const std::string& object_path) {
     const char* command[] = {
-        "g++", "-std=c++17", "-O1", "-pipe", "-w", "-shared", "-fPIC", "-nostdlib",
-        "-fvisibility=hidden", "-fno-gnu-unique", "-fno-exceptions", "-fno-threadsafe-statics",
-        "-fno-asynchronous-unwind-tables", "-fno-stack-protector",
-        "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing",
+        "g++",
+        "-std=c++17",
+        "-O1",
+        "-pipe",
+        "-w",
+        "-shared",
+        "-fPIC",
+        "-nostdlib",
+        "-fvisibility=hidden",
+        "-fno-gnu-unique",
+        "-fno-exceptions",
+        "-fno-threadsafe-statics",
+        "-fno-asynchronous-unwind-tables",
+        "-fno-stack-protector",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fno-strict-aliasing",
         // A CPU forgives a misaligned access, and guard pages miss an overrun of a shared array.
-        "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error",
-        "-I", KERNEL_HEADERS, source_path.c_str(), "-o", object_path.c_str(), "-lm", "-lgcc", nullptr,
+        "-fsanitize=alignment,bounds",
+        "-fsanitize-undefined-trap-on-error",
+        "-I",
+        KERNEL_HEADERS,
+        source_path.c_str(),
+        "-o",
+        object_path.c_str(),
+        "-lm",
+        "-lgcc",
+        nullptr,
     };
     pid_t child;
     int status;
-    return posix_spawnp(&child, "g++", nullptr, nullptr, const_cast<char**>(command), environ) == 0 &&
+    return posix_spawnp(&child, "g++", nullptr, nullptr, const_cast<char**>(command), environ) ==
+               0 &&
            waitpid(child, &status, 0) == child && status == 0;
 }
 
 // Other threads and processes may want the same files, so these appear by renaming.
 bool build(const std::string& source, const std::string& stem) {
     const std::string draft = stem + "-" + std::to_string(gettid());
-    std::ofstream(draft + ".cpp") << "#include \"before.h\"\n" << source << "\n#include \"after.h\"\n";
+    std::ofstream(draft + ".cpp") << "#include \"before.h\"\n"
+                                  << source << "\n#include \"after.h\"\n";
     return std::rename((draft + ".cpp").c_str(), (stem + ".cpp").c_str()) == 0 &&
            compile(stem + ".cpp", draft + ".so") &&
            std::rename((draft + ".so").c_str(), (stem + ".so").c_str()) == 0;
 }
 
-Fault run(const Module& module, unsigned blocks, unsigned threads, const std::vector<Address>& params) {
+Fault run(const Module& module, unsigned blocks, unsigned threads,
+          const std::vector<Address>& params) {
     static const long doomed = setting("CUDA_DOUBLE_FAIL_LAUNCH", 0);
     static long launches;
-    if (++launches == doomed) return {illegal_address, "a fatal error, as CUDA_DOUBLE_FAIL_LAUNCH asks"};
+    if (++launches == doomed)
+        return {illegal_address, "a fatal error, as CUDA_DOUBLE_FAIL_LAUNCH asks"};
 
     Fault fault = run_grid(module.kernel, blocks, threads, params.data());
     for (Address word : params) {
@@ -84,8 +109,10 @@ Status cuModuleLoadData(Module** module, const char* image) {
 
     Kernel kernel;
     reinterpret_cast<void (*)(Kernel*)>(dlsym(object, "cuda_double_describe"))(&kernel);
-    if (kernel.params_size > max_params || kernel.shared_end - kernel.shared_begin > max_shared + linker_padding) {
-        return refuse(invalid_image, "too many parameters or too much shared memory: " + stem + ".cpp");
+    if (kernel.params_size > max_params ||
+        kernel.shared_end - kernel.shared_begin > max_shared + linker_padding) {
+        return refuse(invalid_image,
+                      "too many parameters or too much shared memory: " + stem + ".cpp");
     }
     *module = new Module{current, kernel, stem + ".cpp"};
     return success;

@@ -1,8 +1,8 @@
 // Streams and events, which keep only the order that they promise.
 //
 // Work runs when the host waits for it, and no sooner. Some waits run nothing else, which exposes a
-// reader that did not wait for its writer. The others first run all other streams as far as they can
-// go, which exposes a writer that did not wait for an earlier reader.
+// reader that did not wait for its writer. The others first run all other streams as far as they
+// can go, which exposes a writer that did not wait for an earlier reader.
 
 #include <chrono>
 #include <deque>
