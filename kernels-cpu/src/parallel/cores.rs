@@ -11,6 +11,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -21,6 +22,10 @@ const LINGER: Duration = Duration::from_micros(150);
 
 /// How long an actor spins for its helpers' last chunks before it sleeps.
 const PATIENCE: Duration = Duration::from_millis(2);
+
+/// How long an actor keeps its core after a large kernel. It is then most likely running small ops or
+/// spinning for its next input, and a helper would only compete with it.
+const TENURE: Duration = Duration::from_micros(500);
 
 thread_local! {
     /// Whether this thread is counted. Work that a chunk splits again stays on its thread.
@@ -36,6 +41,8 @@ pub struct Cores {
     busy: Arc<AtomicUsize>,
     actors: Mutex<usize>,
     actor_left: Condvar,
+    /// The actors that have left a large kernel lately, and when.
+    between_kernels: Mutex<Vec<(ThreadId, Instant)>>,
 }
 
 /// The chunks of one kernel. The actor takes them from the front and helpers from the back, so that
@@ -77,6 +84,7 @@ impl Cores {
             busy: Arc::default(),
             actors: Mutex::new(0),
             actor_left: Condvar::new(),
+            between_kernels: Mutex::default(),
         }
     }
 
@@ -119,9 +127,12 @@ impl Cores {
         *actors += 1;
         self.busy.fetch_add(1, Relaxed);
         COUNTED.set(true);
+        let own = std::thread::current().id();
+        self.between_kernels.lock().retain(|&(actor, _)| actor != own);
     }
 
     fn leave(&self) {
+        self.between_kernels.lock().push((std::thread::current().id(), Instant::now()));
         COUNTED.set(false);
         self.busy.fetch_sub(1, Relaxed);
         *self.actors.lock() -= 1;
@@ -129,7 +140,12 @@ impl Cores {
     }
 
     fn take_free_core(&self) -> bool {
-        let take = |busy| (busy < self.threads).then_some(busy + 1);
+        if self.busy.load(Relaxed) >= self.threads {
+            return false;
+        }
+        let mut between = self.between_kernels.lock();
+        between.retain(|(_, left)| left.elapsed() < TENURE);
+        let take = |busy| (busy + between.len() < self.threads).then_some(busy + 1);
         self.busy.fetch_update(Relaxed, Relaxed, take).is_ok()
     }
 
@@ -175,5 +191,26 @@ impl Cores {
             }
             LINGERING.set(false);
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_actor_between_kernels_keeps_its_core_for_a_while() {
+        let cores = Cores::new(2);
+        std::thread::scope(|scope| drop(scope.spawn(|| cores.run(1, &|_| {}))));
+        cores.enter();
+        let other_left_at =
+            |moment| cores.between_kernels.lock().push((std::thread::current().id(), moment));
+        assert_eq!(std::mem::take(&mut *cores.between_kernels.lock()).len(), 1);
+        // A moment still to come cannot expire, however slowly this test runs.
+        other_left_at(Instant::now() + Duration::from_secs(3600));
+        assert!(!cores.take_free_core());
+        cores.between_kernels.lock().clear();
+        other_left_at(Instant::now() - TENURE);
+        assert!(cores.take_free_core());
     }
 }
