@@ -43,6 +43,7 @@ mod generator;
 mod gpu;
 mod gradients;
 pub mod graph;
+pub mod io;
 mod module;
 pub mod nn;
 pub mod optim;

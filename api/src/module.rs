@@ -65,7 +65,7 @@ pub trait Module {
         Self: Clone,
     {
         let mut copy = self.clone();
-        serve("deep_copy", &[], || replace(&mut copy, |param| Some(param.tensor())))?;
+        serve("deep_copy", &[], || replace(&mut copy, |param| param.like(&param.tensor())))?;
         Ok(copy)
     }
 
@@ -74,8 +74,11 @@ pub trait Module {
     #[track_caller]
     fn move_to(&mut self, device: &Device) -> Result<()> {
         let moved = |param: &Param| {
-            let copy = (param.device() != *device).then(|| param.tensor().to(device))?;
-            Some(Tensor::attempt(|| copy.wait().map(|()| copy.clone())))
+            if param.device() == *device {
+                return Ok(param.clone());
+            }
+            let copy = param.tensor().to(device);
+            copy.wait().and_then(|()| param.like(&copy))
         };
         serve("move_to", &[], || replace(self, moved))
     }
@@ -91,17 +94,14 @@ fn distinct(module: &(impl Module + ?Sized), wanted: fn(&Param) -> bool) -> Vec<
     found
 }
 
-/// Gives new cells to the parameters that `value` has a value for, keeping ties. On `Err` the module
-/// is as it was.
-fn replace(
+/// Swaps each parameter for its `successor`, keeping ties. On `Err` the module is as it was.
+pub(crate) fn replace(
     module: &mut (impl Module + ?Sized),
-    value: impl Fn(&Param) -> Option<Tensor>,
+    successor: impl Fn(&Param) -> Result<Param>,
 ) -> Result<()> {
     let mut cells = HashMap::new();
     for (_, param) in distinct(module, |_| true) {
-        if let Some(value) = value(&param) {
-            cells.insert(param.id(), param.like(&value)?);
-        }
+        cells.insert(param.id(), successor(&param)?);
     }
     module.visit_mut(&mut |param| {
         if let Some(cell) = cells.get(&param.id()) {

@@ -2,6 +2,7 @@
 
 use cantus_runtime::{Call, bail, ensure};
 
+use crate::module::replace;
 use crate::options::Backward;
 use crate::tensor::{backward_from, serve};
 use crate::transform::no_grad;
@@ -45,9 +46,13 @@ impl<M: Module> DataParallel<M> {
     {
         serve("DataParallel::new", &[], || {
             ensure!(!devices.is_empty(), Argument, "at least one device is needed");
+            let mut module = module;
+            module.move_to(&devices[0])?;
             let replica = |(position, device): (usize, &Device)| {
-                let mut module = if position == 0 { module.clone() } else { module.deep_copy()? };
-                module.move_to(device)?;
+                let mut module = module.clone();
+                if position > 0 {
+                    replace(&mut module, |param| param.replica_on(device))?;
+                }
                 let buffers =
                     module.named_buffers().into_iter().map(|(_, buffer)| buffer).collect();
                 Ok(Replica { params: module.params(), buffers, module, device: device.clone() })

@@ -14,6 +14,8 @@ use crate::{DType, Device, Result, Tensor};
 
 struct Cell {
     leaf: Leaf,
+    /// The identity that it shares with its replicas on other devices.
+    origin: LeafId,
     /// Always packed, and of the leaf's shape, dtype and device.
     array: Mutex<Array>,
     is_buffer: bool,
@@ -45,14 +47,14 @@ impl Param {
     #[track_caller]
     pub fn new(value: Tensor) -> Result<Self> {
         op("Param::new", [&value], |[x]| {
-            x.check_differentiable().and_then(|()| Self::holding(&x, false))
+            x.check_differentiable().and_then(|()| Self::holding(&x, false, None))
         })
     }
 
     /// State that is saved and moved with a module but never trained, such as a running mean.
     #[track_caller]
     pub fn buffer(value: Tensor) -> Result<Self> {
-        op("Param::buffer", [&value], |[x]| Self::holding(&x, true))
+        op("Param::buffer", [&value], |[x]| Self::holding(&x, true, None))
     }
 
     /// Its current value. Unless it is frozen or a buffer, gradients flow back to it.
@@ -171,22 +173,40 @@ impl Param {
         self.0.leaf.id()
     }
 
+    /// Equal for the replicas of one parameter, which are saved once and restored together.
+    pub(crate) fn origin(&self) -> LeafId {
+        self.0.origin
+    }
+
     pub(crate) fn array(&self) -> Array {
         self.0.array.lock().clone()
     }
 
     /// A new cell with the same role, holding `value`.
     pub(crate) fn like(&self, value: &Tensor) -> Result<Self> {
-        let copy = Self::holding(value, self.is_buffer())?;
+        self.copied(value, None)
+    }
+
+    /// A copy on `device` that has the same [`origin`](Self::origin).
+    pub(crate) fn replica_on(&self, device: &Device) -> Result<Self> {
+        let value = self.tensor().to(device);
+        value.wait()?;
+        self.copied(&value, Some(self.origin()))
+    }
+
+    fn copied(&self, value: &Tensor, origin: Option<LeafId>) -> Result<Self> {
+        let copy = Self::holding(value, self.is_buffer(), origin)?;
         copy.set_trainable(self.is_trainable());
         Ok(copy)
     }
 
-    fn holding(value: &Tensor, is_buffer: bool) -> Result<Self> {
+    fn holding(value: &Tensor, is_buffer: bool, origin: Option<LeafId>) -> Result<Self> {
         let value = value.valid()?.value();
+        let leaf = Leaf::new(value.spec());
         Ok(Self(Arc::new(Cell {
             array: Mutex::new(value.array()?.clone().packed()?),
-            leaf: Leaf::new(value.spec()),
+            origin: origin.unwrap_or(leaf.id()),
+            leaf,
             is_buffer,
             trainable: AtomicBool::new(!is_buffer),
         })))

@@ -1,0 +1,5 @@
+//! Tensors, modules and training runs on disk.
+
+mod state;
+
+pub use state::{Restore, State, Stateful};
