@@ -80,9 +80,9 @@ pub mod prelude {
     pub use crate::optim::Optimizer;
     pub use crate::options::*;
     pub use crate::transform::{
-        checkpoint, grad, grad_at, gradcheck, gradcheck_with, hessian, hvp, jacobian,
-        jacobian_forward, jvp, no_grad, no_grad_async, value_and_grad, value_and_grad_at, vjp,
-        vmap, vmap_at, vmap_with,
+        autocast, autocast_async, checkpoint, grad, grad_at, gradcheck, gradcheck_with, hessian,
+        hvp, jacobian, jacobian_forward, jvp, no_grad, no_grad_async, value_and_grad,
+        value_and_grad_at, vjp, vmap, vmap_at, vmap_with,
     };
     pub use crate::{
         DType, DataParallel, Device, Forward, Generator, Gradients, Module, Param, Result, Tensor,

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use cantus_runtime::op::Fused;
 use cantus_runtime::{Array, Arrays, Device, Op, Result, View, bail};
 use smallvec::SmallVec;
 
@@ -25,6 +26,8 @@ pub enum Primitive {
     Transfer(Device),
     /// An op with the user's rules.
     Custom(Arc<dyn Custom>),
+    /// A fast path. Only [`fused`](crate::fused) runs one, and only plain `backward` sees it.
+    Fused(Fused),
 }
 
 impl Primitive {
@@ -39,6 +42,7 @@ impl Primitive {
             Self::View(View::Diagonal) => "diagonal",
             Self::Transfer(_) => "transfer",
             Self::Custom(op) => op.name(),
+            Self::Fused(op) => op.name(),
         }
     }
 }

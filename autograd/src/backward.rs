@@ -75,7 +75,7 @@ impl Pass {
                     .map(|edge| edge.as_deref().filter(|n| is_wanted(n)))
                     .collect();
                 let saved = node.saved(self.retain)?;
-                rules::vjp(primitive, &saved, &wanted, cotangent, &mut |input, part| {
+                rules::vjp(primitive, saved, &wanted, cotangent, &mut |input, part| {
                     sums.entry(key(input)).or_default().add(part, input.spec())
                 })
             };

@@ -26,8 +26,13 @@ pub trait Custom: Send + Sync {
     fn jvp(&self, inputs: &[Value], output: &Value, tangents: &[Value]) -> Result<Value>;
 }
 
+/// Runs one of an op's rules. They must agree on dtypes, wherever each is called, so none is autocast.
+pub(crate) fn run_rule<T>(rule: impl FnOnce() -> T) -> T {
+    Call::suspend(|| Scope::current().autocasting(None).run(rule))
+}
+
 pub(crate) fn run(op: &dyn Custom, inputs: &[Value]) -> Result<Value> {
-    let output = Call::suspend(|| op.forward(inputs))?;
+    let output = run_rule(|| op.forward(inputs))?;
     ensure!(
         !output.is_transformed() && output.node().is_none(),
         Autograd,

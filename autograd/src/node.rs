@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use cantus_runtime::{Array, Call, Result, bail};
+use cantus_runtime::{Array, Call, Residuals, Result, bail};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -23,6 +23,7 @@ pub(crate) type Edges = SmallVec<[Option<Arc<Node>>; 2]>;
 pub(crate) struct Saved {
     pub inputs: SmallVec<[Option<Value>; 2]>,
     pub output: Option<Value>,
+    pub residuals: Option<Residuals>,
 }
 
 impl Saved {
@@ -78,7 +79,8 @@ impl Node {
         saved: Saved,
         output: &Value,
     ) -> Arc<Self> {
-        let store = match saved.inputs.is_empty() && saved.output.is_none() {
+        let Saved { inputs, output: kept, residuals } = &saved;
+        let store = match inputs.is_empty() && kept.is_none() && residuals.is_none() {
             true => Store::Nothing,
             false => checkpoint::store(level, primitive.name(), saved),
         };

@@ -5,6 +5,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use cantus_runtime::DType;
 use rustc_hash::FxHashMap;
 
 use crate::checkpoint::Frame;
@@ -19,6 +20,7 @@ pub struct Scope {
     /// Outermost first. Only the first can be a replay.
     pub(crate) frames: Vec<Frame>,
     substitutes: Option<Arc<FxHashMap<LeafId, Value>>>,
+    autocast: Option<DType>,
 }
 
 thread_local! {
@@ -34,6 +36,17 @@ impl Scope {
     /// The same, but the transforms running now, and plain `backward`, record nothing.
     pub fn without_grad(self) -> Self {
         Self { records_from: Level::next_id(), ..self }
+    }
+
+    /// The same, but products are asked to run in `dtype`, or in that of their operands.
+    pub fn autocasting(self, dtype: Option<DType>) -> Self {
+        Self { autocast: dtype, ..self }
+    }
+
+    /// What [`autocasting`](Self::autocasting) has set on this thread.
+    #[inline]
+    pub fn autocast() -> Option<DType> {
+        Self::inspect(|scope| scope.autocast)
     }
 
     /// The same, but these parameters read as the given values.

@@ -1,12 +1,12 @@
 //! The door through which the runtime reaches the kernels. Every op has finished when it returns.
 
-use cantus_runtime::op::Program;
+use cantus_runtime::op::{Direction, Fused, Program};
 use cantus_runtime::{Allocator, Backend, Device, Fence, Op, Operand, Residence, Result};
 use smallvec::SmallVec;
 
 use crate::strided::Strided;
 use crate::{
-    conv, copy, custom, fill, gather, map, matmul, place, pool, reduce, scan, scatter, sort,
+    conv, copy, custom, fill, fused, gather, map, matmul, place, pool, reduce, scan, scatter, sort,
 };
 
 /// The back end of a CPU device.
@@ -15,7 +15,7 @@ pub struct Cpu;
 
 /// Starts a CPU device. All of them share one set of [`threads`](crate::threads).
 pub fn spawn(name: &str) -> Device {
-    Device::spawn(name, Residence::Host, || Box::new(Cpu))
+    Device::spawn(name, Residence::Host, || Box::new(Cpu)).offering(Box::new(|_, _| true))
 }
 
 impl Backend for Cpu {
@@ -53,6 +53,19 @@ impl Backend for Cpu {
             Op::Custom(kernel) => custom::run(kernel, inputs, output)?,
         }
         Ok(())
+    }
+
+    fn launch_fused(
+        &mut self,
+        op: &Fused,
+        direction: Direction,
+        inputs: &[Operand<'_>],
+        outputs: &[Operand<'_>],
+        scratch: &'static Allocator,
+    ) -> Result<()> {
+        let [inputs, outputs]: [SmallVec<[Strided; 6]>; 2] =
+            [inputs.iter().map(Strided::of).collect(), outputs.iter().map(Strided::of).collect()];
+        fused::run(op, direction, &inputs, &outputs, scratch)
     }
 
     fn update(

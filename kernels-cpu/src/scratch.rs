@@ -81,20 +81,48 @@ pub fn widened(
     allocator: &'static Allocator,
     kernel: &dyn Fn(&[Strided], Strided) -> Result<()>,
 ) -> Result<()> {
+    all_widened(inputs, &[output], allocator, &|inputs, outputs| kernel(inputs, outputs[0]))
+}
+
+/// A kernel with any number of inputs and outputs.
+type Kernel<'a> = dyn Fn(&[Strided], &[Strided]) -> Result<()> + 'a;
+
+/// [`widened`], for several outputs. Each fills its memory, with its axes in any order.
+pub fn all_widened(
+    inputs: &[Strided],
+    outputs: &[Strided],
+    allocator: &'static Allocator,
+    kernel: &Kernel,
+) -> Result<()> {
     if !inputs.iter().any(|input| input.dtype.is_half()) {
-        return kernel(inputs, output);
+        return kernel(inputs, outputs);
     }
     let copies = inputs.iter().map(|&input| Temporary::widening(input, allocator));
     let copies = copies.collect::<Result<Vec<_>>>()?;
     let inputs: SmallVec<[Strided; 4]> = std::iter::zip(&copies, inputs)
         .map(|(copy, &input)| copy.as_ref().map_or(input, Temporary::strided))
         .collect();
-    if !output.dtype.is_half() {
-        return kernel(&inputs, output);
+    let wide = |output: &Strided| {
+        output
+            .dtype
+            .is_half()
+            .then(|| Temporary::new(&[output.len()], DType::F32, allocator))
+            .transpose()
+    };
+    let results = outputs.iter().map(wide).collect::<Result<Vec<_>>>()?;
+    let targets: SmallVec<[Strided; 4]> = std::iter::zip(&results, outputs)
+        .map(|(result, &output)| match result {
+            Some(result) => Strided { at: result.memory.at(), dtype: DType::F32, ..output },
+            None => output,
+        })
+        .collect();
+    kernel(&inputs, &targets)?;
+    for (result, output) in std::iter::zip(&results, outputs) {
+        if let Some(result) = result.as_ref().map(Temporary::strided) {
+            convert(result, Strided { at: output.at, dtype: output.dtype, ..result })?;
+        }
     }
-    let wide = Temporary::new(output.shape, DType::F32, allocator)?;
-    kernel(&inputs, wide.strided())?;
-    convert(wide.strided(), output)
+    Ok(())
 }
 
 #[derive(Clone, Copy)]

@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use crate::op::Program;
+use crate::op::{Direction, Fused, Program};
 use crate::sched::{Promise, Slot};
 use crate::{Allocator, Check, DType, Device, Error, Layout, Op, Result, bail};
 
@@ -63,7 +63,20 @@ pub trait Backend {
         scratch: &'static Allocator,
     ) -> Result<()>;
 
-    /// Hands over a check that the last `launch` left, until there is none. Each must be resolved
+    /// Runs one kernel of an op that the device [offers](Device::offering). The outputs hold arbitrary
+    /// bytes, and overlap nothing.
+    fn launch_fused(
+        &mut self,
+        op: &Fused,
+        _direction: Direction,
+        _inputs: &[Operand<'_>],
+        _outputs: &[Operand<'_>],
+        _scratch: &'static Allocator,
+    ) -> Result<()> {
+        bail!(Device, "this device has no kernel for `{}`", op.name())
+    }
+
+    /// Hands over a check that the last launch left, until there is none. Each must be resolved
     /// without a further call of the back end. A [`Host`](crate::Residence::Host) device is not asked.
     fn take_check(&mut self) -> Option<Check> {
         None

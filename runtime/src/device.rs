@@ -2,16 +2,20 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 
 use crate::commit::Skipped;
 use crate::executor::Executor;
 use crate::job::{Job, Task};
 use crate::meta::Meta;
+use crate::op::Fused;
 use crate::sched::{Job as _, Mailbox, Promise, block_on, run_actor};
-use crate::{Allocator, Arrays, Backend, Call, Load, Memory, Result, registry, waiting};
+use crate::{
+    Allocator, Array, Arrays, Backend, Call, Load, Memory, Offer, Result, registry, waiting,
+};
 
 /// How far callers may run ahead of a device.
 const RUN_AHEAD: Load = Load { ops: 1024, bytes: 256 << 20 };
@@ -38,6 +42,7 @@ struct Shared {
     staging: Option<Allocator>,
     has_data: bool,
     family: Option<&'static str>,
+    offer: OnceLock<Box<Offer>>,
     skipped: Skipped,
     running: AtomicBool,
 }
@@ -70,6 +75,7 @@ impl Device {
             staging,
             has_data,
             family,
+            offer: OnceLock::new(),
             skipped: Skipped::default(),
             running: AtomicBool::new(true),
         })));
@@ -82,6 +88,13 @@ impl Device {
             run_actor(&device.0.mailbox, &mut Executor::new(device, backend()));
         });
         device
+    }
+
+    /// Says which fast paths its back end has. Only the first call counts.
+    #[must_use]
+    pub fn offering(self, offer: Box<Offer>) -> Self {
+        self.0.offer.get_or_init(|| offer);
+        self
     }
 
     /// Its name, such as `cpu:0`.
@@ -140,6 +153,10 @@ impl Device {
     /// Whether its thread is alive.
     pub fn is_running(self) -> bool {
         self.0.running.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn offers(self, op: &Fused, inputs: &[Array]) -> bool {
+        self.0.offer.get().is_some_and(|offer| offer(op, inputs))
     }
 
     pub(crate) fn is_peer_of(self, other: Self) -> bool {

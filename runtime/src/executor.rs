@@ -11,6 +11,7 @@ use std::task::{Poll, Waker};
 use smallvec::SmallVec;
 
 use crate::check::Checks;
+use crate::fused::Launch;
 use crate::job::{BufferPromise, Job, Output, Task};
 use crate::sched::{Job as _, Worker};
 use crate::{
@@ -69,6 +70,22 @@ impl Worker<Job> for Executor {
                         withheld = Some((output.promise, buffer));
                     }
                     result => output.promise.fill(result),
+                }
+            }
+            Task::Fused(launch) => {
+                let result = self.compute_fused(&launch, &inputs, call);
+                let result = result.map_err(|error| self.blame(error, call, &inputs));
+                inputs.clear();
+                let promises = launch.outputs.into_iter().map(|output| output.promise);
+                match result {
+                    Ok(buffers) => {
+                        let mut results = promises.zip(buffers);
+                        if self.late && waiting::is_synchronous() {
+                            withheld = results.next();
+                        }
+                        results.for_each(|(promise, buffer)| promise.fill(Ok(buffer)));
+                    }
+                    Err(error) => promises.for_each(|promise| promise.fill(Err(error.clone()))),
                 }
             }
             Task::Adopt(data, output) => {
@@ -156,6 +173,34 @@ impl Executor {
         Ok(buffer)
     }
 
+    fn compute_fused(
+        &mut self,
+        launch: &Launch,
+        inputs: &[Array],
+        call: Call,
+    ) -> Result<SmallVec<[Buffer; 3]>> {
+        let (mut checks, allocator) = (Checks::inherited(inputs)?, self.device.allocator());
+        let buffers = launch.outputs.iter().map(|output| self.allocate(allocator, output.bytes()));
+        let mut buffers = buffers.collect::<Result<SmallVec<[Buffer; 3]>>>()?;
+        let operands = inputs.iter().map(Array::operand).collect::<Result<SmallVec<[_; 6]>>>()?;
+        let targets: SmallVec<[_; 3]> = launch
+            .outputs
+            .iter()
+            .zip(&buffers)
+            .map(|(output, buffer)| output.within(buffer))
+            .collect();
+        let launched = self.call(|backend| {
+            backend.launch_fused(&launch.op, launch.direction, &operands, &targets, allocator)
+        });
+        while self.late
+            && let Some(check) = self.backend.take_check()
+        {
+            checks.add(check, call, inputs, self.device);
+        }
+        buffers.iter_mut().for_each(|buffer| buffer.checks = checks.clone());
+        launched.map(|()| buffers)
+    }
+
     /// Launches `op` into a donated input or a new buffer.
     fn launch(&mut self, op: &Op, inputs: &mut [Array], output: &Output) -> Result<Buffer> {
         let (bytes, allocator) = (output.bytes(), self.device.allocator());
@@ -179,8 +224,7 @@ impl Executor {
                 input.operand()?
             });
         }
-        let target =
-            Operand { address: buffer.address(), layout: &output.layout, dtype: output.dtype };
+        let target = output.within(&buffer);
         self.call(|backend| backend.launch(op, &operands, target, allocator))?;
         Ok(buffer)
     }
@@ -194,8 +238,7 @@ impl Executor {
         let mut buffer = self.allocate(allocator, output.bytes())?;
         buffer.checks = checks;
         let (home, source) = (source.device(), source.operand()?);
-        let target =
-            Operand { address: buffer.address(), layout: &output.layout, dtype: output.dtype };
+        let target = output.within(&buffer);
         if output.bytes() > 0 {
             self.call(|backend| match route {
                 Route::Upload => backend.upload(source, target),

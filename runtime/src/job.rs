@@ -1,9 +1,10 @@
 //! The messages in a device's mailbox.
 
 use crate::commit::{Apply, Prepare};
+use crate::fused::Launch;
 use crate::memory::{BufferSlot, HostData};
 use crate::sched::{self, Promise};
-use crate::{Arrays, Buffer, Call, DType, Error, Layout, Op};
+use crate::{Arrays, Buffer, Call, DType, Error, Layout, Op, Operand};
 
 pub(crate) type BufferPromise = Promise<Buffer, Error>;
 
@@ -18,10 +19,17 @@ impl Output {
     pub fn bytes(&self) -> usize {
         self.layout.len() * self.dtype.size()
     }
+
+    /// How a kernel sees it in `buffer`.
+    #[inline]
+    pub fn within(&self, buffer: &Buffer) -> Operand<'_> {
+        Operand { address: buffer.address(), layout: &self.layout, dtype: self.dtype }
+    }
 }
 
 pub(crate) enum Task {
     Compute(Op, Output),
+    Fused(Box<Launch>),
     /// Makes the user's `Vec` a buffer. It goes through the queue to count as run-ahead.
     Adopt(HostData, Output),
     /// Copies its input from host memory to this device.
@@ -87,6 +95,9 @@ impl sched::Job for Job {
             | Task::Download(output)
             | Task::Lend(output)
             | Task::Fetch(output) => fail(output.promise),
+            Task::Fused(launch) => {
+                launch.outputs.into_iter().for_each(|output| fail(output.promise))
+            }
             Task::Prepare(Prepare { states, verdict })
             | Task::Apply(Apply { states, verdict, .. }) => {
                 states.into_iter().chain([verdict]).for_each(fail);

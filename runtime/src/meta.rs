@@ -1,6 +1,6 @@
 //! The device that has shapes, dtypes and memory figures, but no data.
 
-use crate::op::Program;
+use crate::op::{Direction, Fused, Program};
 use crate::{Allocator, Backend, Device, Fence, Op, Operand, Residence, Result, bail};
 
 pub(crate) struct Meta;
@@ -8,7 +8,7 @@ pub(crate) struct Meta;
 impl Device {
     /// Starts a device that computes nothing.
     pub fn spawn_meta() -> Self {
-        Self::spawn("meta", Residence::Nowhere, || Box::new(Meta))
+        Self::spawn("meta", Residence::Nowhere, || Box::new(Meta)).offering(Box::new(|_, _| true))
     }
 }
 
@@ -26,6 +26,17 @@ impl crate::Memory for Meta {
 
 impl Backend for Meta {
     fn launch(&mut self, _: &Op, _: &[Operand], _: Operand, _: &'static Allocator) -> Result<()> {
+        Ok(())
+    }
+
+    fn launch_fused(
+        &mut self,
+        _: &Fused,
+        _: Direction,
+        _: &[Operand],
+        _: &[Operand],
+        _: &'static Allocator,
+    ) -> Result<()> {
         Ok(())
     }
 

@@ -3,9 +3,31 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use super::composed;
-use crate::Tensor;
+use cantus_runtime::op::Fused;
+
+use super::frame::fused_or;
+use super::{Valid, composed};
 use crate::args::{Int, keep};
+use crate::{Result, Tensor};
+
+fn softmax(x: Valid<'_>, axis: usize, log: bool) -> Result<Tensor> {
+    let definition = || {
+        x.widened(|x| {
+            let shifted = x - x.peak(&[axis]);
+            if log {
+                let total = shifted.exp().sum(keep(axis));
+                return Ok(shifted - total.log());
+            }
+            let powers = shifted.exp();
+            let total = powers.sum(keep(axis));
+            Ok(powers / total)
+        })
+    };
+    match axis + 1 == x.rank() {
+        true => fused_or(Fused::Softmax { log }, &[&x], definition),
+        false => definition(),
+    }
+}
 
 /// # Activations
 impl Tensor {
@@ -91,27 +113,13 @@ impl Tensor {
     #[doc = example!([0.0, 1.0].softmax(-1) => [0.269, 0.731])]
     #[track_caller]
     pub fn softmax(&self, axis: impl Int) -> Self {
-        composed("softmax", [self], |[x]| {
-            let axis = x.axis(axis)?;
-            x.widened(|x| {
-                let powers = (x - x.peak(&[axis])).exp();
-                let total = powers.sum(keep(axis));
-                Ok(powers / total)
-            })
-        })
+        composed("softmax", [self], |[x]| softmax(x.to_precise().valid()?, x.axis(axis)?, false))
     }
 
     /// The logarithm of [`softmax`](Self::softmax), without its underflow.
     #[doc = example!([0.0, 1.0].log_softmax(-1) => [-1.313, -0.313])]
     #[track_caller]
     pub fn log_softmax(&self, axis: impl Int) -> Self {
-        composed("log_softmax", [self], |[x]| {
-            let axis = x.axis(axis)?;
-            x.widened(|x| {
-                let shifted = x - x.peak(&[axis]);
-                let total = shifted.exp().sum(keep(axis));
-                Ok(shifted - total.log())
-            })
-        })
+        composed("log_softmax", [self], |[x]| softmax(x.to_precise().valid()?, x.axis(axis)?, true))
     }
 }

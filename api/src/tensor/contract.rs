@@ -3,6 +3,7 @@
 use cantus_autograd::Value;
 use cantus_runtime::{Shape, bail, ensure};
 
+use super::precision::factor;
 use super::{broadcast_shapes, composed, expand, primitive};
 use crate::args::{Ints, distinct_axes};
 use crate::{Result, Tensor};
@@ -40,8 +41,8 @@ pub(crate) fn contract(
     });
     let mut shape = lengths(&a, batch[0]);
     shape.extend(lengths(&a, &free_a).into_iter().chain(lengths(&b, &free_b)));
-    let a = as_matrices(a, batch[0], &free_a, summed[0])?;
-    a.matmul(as_matrices(b, batch[1], summed[1], &free_b)?)?.reshape(&shape)
+    let a = as_matrices(factor(a)?, batch[0], &free_a, summed[0])?;
+    a.matmul(as_matrices(factor(b)?, batch[1], summed[1], &free_b)?)?.reshape(&shape)
 }
 
 /// # Products
@@ -66,8 +67,9 @@ impl Tensor {
             (left, right) => {
                 let mut leading = Shape::from_slice(&a.shape()[..left - 2]);
                 broadcast_shapes(&mut leading, &b.shape()[..right - 2])?;
-                let [a, b] = [a, b]
-                    .map(|x| expand(x.value(), &[&leading, &x.shape()[x.rank() - 2..]].concat()));
+                let [a, b] = [a, b].map(|x| {
+                    expand(factor(x.value())?, &[&leading, &x.shape()[x.rank() - 2..]].concat())
+                });
                 let batch: Shape = (0..leading.len()).collect();
                 contract(a?, b?, [&batch, &batch], [&[batch.len() + 1], &[batch.len()]])
             }
@@ -83,7 +85,8 @@ impl Tensor {
             let summed: [&[usize]; 2] = [&[x.axis(-1)?], &[weight.rank() - 1]];
             let mut y = Self(contract(x.value(), weight.value(), [&[], &[]], summed));
             if let Some(bias) = bias {
-                x.check_same_dtype(bias.valid()?)?;
+                let bias = bias.valid()?.to_factor();
+                y.valid()?.check_same_dtype(bias.valid()?)?;
                 y += bias;
             }
             Ok(y)

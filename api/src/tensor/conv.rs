@@ -3,6 +3,7 @@
 use cantus_runtime::op::{self, ConvForm, Window};
 use cantus_runtime::{MAX_ELEMENTS, bail, ensure};
 
+use super::precision::factor;
 use super::{Valid, composed};
 use crate::args::{size_of, sizes_of};
 use crate::options::Conv;
@@ -92,9 +93,10 @@ fn convolve(
         );
         let conv =
             op::Conv { form, window: geometry(size, kernel, spatial, form, options)?, groups };
-        let y = Tensor(x.value().conv(weight.0?, conv));
+        let y = Tensor(factor(x.value())?.conv(factor(weight.0?)?, conv));
         let Some(bias) = &options.bias else { return Ok(y) };
-        x.check_same_dtype(bias.valid()?)?;
+        let bias = bias.valid()?.to_factor();
+        y.valid()?.check_same_dtype(bias.valid()?)?;
         ensure!(
             bias.shape()? == [made],
             Shape,

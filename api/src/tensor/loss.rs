@@ -1,7 +1,10 @@
 //! Loss functions.
 
 use cantus_runtime::ensure;
+use cantus_runtime::op::Fused;
 
+use super::frame::fused_or;
+use super::precision::precise;
 use super::{Valid, composed};
 use crate::options::{Bce, ClassLoss, Huber, Reduction};
 use crate::{Result, Tensor};
@@ -25,7 +28,7 @@ fn paired(
     let dtype = x.dtype().promote(target.dtype());
     ensure!(dtype.is_float(), DType, "a floating-point tensor is needed, not {dtype}");
     let [x, target] = [x, target].map(|side| side.cast(dtype.widened()));
-    Ok(reduce(loss(&x, &target)?, reduction).cast(dtype))
+    Ok(reduce(loss(&x, &target)?, reduction).cast(precise(dtype)))
 }
 
 /// The axis of the classes: the second, or the only one.
@@ -33,33 +36,46 @@ fn class_axis(x: Valid<'_>) -> Result<usize> {
     x.axis(usize::from(x.rank() > 1))
 }
 
-fn class_loss(log_p: Valid<'_>, target: Valid<'_>, options: &ClassLoss) -> Result<Tensor> {
-    let (axis, smoothing) = (class_axis(log_p)?, options.label_smoothing);
-    let classes = log_p.shape()[axis];
+/// The loss of logits, or else of log-probabilities.
+fn class_loss(
+    x: Valid<'_>,
+    are_logits: bool,
+    target: Valid<'_>,
+    options: &ClassLoss,
+) -> Result<Tensor> {
+    x.check_float()?;
+    let (axis, smoothing) = (class_axis(x)?, options.label_smoothing);
+    let classes = x.shape()[axis];
     ensure!((0.0..=1.0).contains(&smoothing), Argument, "label smoothing cannot be {smoothing}");
-    let weight = options.weight.as_ref().map(|weight| weight.cast(log_p.dtype()));
-    let mut weighted = log_p.tensor();
+    let weight = options.weight.as_ref().map(|weight| weight.cast(x.dtype().widened()));
     if let Some(weight) = &weight {
         ensure!(
             weight.shape()? == [classes],
             Shape,
             "each of the {classes} classes needs one weight"
         );
-        weighted *= weight.broadcast_trailing(&log_p.shape()[axis + 1..]);
     }
+    let weighted_log_p = || {
+        let wide = x.cast(x.dtype().widened());
+        let log_p = if are_logits { wide.log_softmax(axis) } else { wide };
+        weight
+            .iter()
+            .fold(log_p, |log_p, weight| log_p * weight.broadcast_trailing(&x.shape()[axis + 1..]))
+    };
     if target.dtype().is_float() {
-        let fits = target.shape() == log_p.shape();
+        let fits = target.shape() == x.shape();
         ensure!(
             fits,
             Shape,
             "probabilities must have the input's shape, and labels must be integers"
         );
         ensure!(options.ignore_index < 0, Argument, "probabilities have no label to ignore");
-        let shares = target.cast(log_p.dtype()) * (1.0 - smoothing) + smoothing / classes as f64;
-        return Ok(reduce(-(weighted * shares).sum(axis), options.reduction));
+        let shares =
+            target.cast(x.dtype().widened()) * (1.0 - smoothing) + smoothing / classes as f64;
+        return Ok(reduce(-(weighted_log_p() * shares).sum(axis), options.reduction));
     }
 
-    let wanted = [&log_p.shape()[..axis], &log_p.shape()[axis + 1..]].concat();
+    let wanted = [&x.shape()[..axis], &x.shape()[axis + 1..]].concat();
     ensure!(
         target.shape() == wanted,
         Shape,
@@ -67,17 +83,25 @@ fn class_loss(log_p: Valid<'_>, target: Valid<'_>, options: &ClassLoss) -> Resul
     );
     let labels = target.to_positions()?;
     let counted = labels.ne(options.ignore_index);
-    let labels = counted.if_else(labels, 0);
-    let mut gains = weighted.gather(axis, &labels.unsqueeze(axis)).squeeze(axis);
-    if smoothing > 0.0 {
-        gains = gains * (1.0 - smoothing) + weighted.sum(axis) * (smoothing / classes as f64);
-    }
-    let losses = counted.if_else(-gains, 0);
+    let definition = || {
+        let (log_p, labels) = (weighted_log_p(), counted.if_else(&labels, 0));
+        let mut gains = log_p.gather(axis, &labels.unsqueeze(axis)).squeeze(axis);
+        if smoothing > 0.0 {
+            gains = gains * (1.0 - smoothing) + log_p.sum(axis) * (smoothing / classes as f64);
+        }
+        Ok(counted.if_else(-gains, 0))
+    };
+    let losses = if are_logits && weight.is_none() {
+        let op = Fused::CrossEntropy { ignored: options.ignore_index, smoothing };
+        fused_or(op, &[&x.movedim(axis, -1), &labels], definition)?
+    } else {
+        definition()?
+    };
     if options.reduction != Reduction::Mean {
         return Ok(reduce(losses, options.reduction));
     }
     let total_weight = match &weight {
-        Some(weight) => counted.if_else(weight.at(&labels), 0).sum_all(),
+        Some(weight) => counted.if_else(weight.at(&counted.if_else(labels, 0)), 0).sum_all(),
         None => counted.sum_all(),
     };
     Ok(losses.sum_all() / total_weight)
@@ -124,7 +148,7 @@ impl Tensor {
     #[track_caller]
     pub fn cross_entropy_with(&self, target: &Self, options: ClassLoss) -> Self {
         composed("cross_entropy", [self, target], |[x, target]| {
-            x.widened(|x| class_loss(x.log_softmax(class_axis(x)?).valid()?, target, &options))
+            Ok(class_loss(x, true, target, &options)?.cast(precise(x.dtype())))
         })
     }
 
@@ -132,7 +156,7 @@ impl Tensor {
     #[track_caller]
     pub fn nll_loss_with(&self, target: &Self, options: ClassLoss) -> Self {
         composed("nll_loss", [self, target], |[x, target]| {
-            x.widened(|x| class_loss(x, target, &options))
+            Ok(class_loss(x, false, target, &options)?.cast(precise(x.dtype())))
         })
     }
 

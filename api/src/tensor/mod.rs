@@ -21,6 +21,7 @@ mod norm;
 mod operators;
 mod pointwise;
 mod pool;
+mod precision;
 mod random;
 mod read;
 mod reduce;

@@ -1,11 +1,15 @@
 //! Normalisation. Statistics are taken in `f32` or wider, in two passes.
 
-use cantus_runtime::{Shape, ensure};
+use cantus_runtime::ensure;
+use cantus_runtime::op::Fused;
 
+use super::frame::fused_or;
 use super::{Valid, composed, several};
 use crate::args::{Int, Ints, keep, size_of, sizes_of};
 use crate::options::Norm;
 use crate::{DType, Result, Tensor};
+
+const DEFAULT_EPS: f64 = 1e-5;
 
 /// The normalised values, the mean and the biased variance, with the reduced axes kept.
 fn standardize(x: &Tensor, axes: &[usize], options: &Norm) -> [Tensor; 3] {
@@ -16,7 +20,7 @@ fn standardize(x: &Tensor, axes: &[usize], options: &Norm) -> [Tensor; 3] {
 }
 
 fn inverse_deviation(variance: &Tensor, options: &Norm) -> Tensor {
-    (variance + options.eps.unwrap_or(1e-5)).rsqrt()
+    (variance + options.eps.unwrap_or(DEFAULT_EPS)).rsqrt()
 }
 
 /// A weight or statistic, which must have `shape`, ready to broadcast over `trailing` further axes.
@@ -43,15 +47,40 @@ fn affine(mut y: Tensor, options: &Norm, shape: &[usize], trailing: usize) -> Re
     Ok(y)
 }
 
-impl Valid<'_> {
-    /// The last axes, which must have these sizes, and the sizes.
-    fn last_axes(self, sizes: &[i64]) -> Result<(Shape, Shape)> {
-        let shape = sizes_of(sizes)?;
-        let fits = !shape.is_empty() && self.shape().ends_with(&shape);
-        ensure!(fits, Shape, "the shape does not end in the normalised shape {shape:?}");
-        Ok(((self.rank() - shape.len()..self.rank()).collect(), shape))
-    }
+/// Layer norm if `centred`, and else RMS norm, over the last axes, which must have these sizes.
+fn normalize_rows(x: Valid<'_>, sizes: &[i64], centred: bool, options: &Norm) -> Result<Tensor> {
+    let (shape, wide) = (sizes_of(sizes)?, x.dtype().widened());
+    let fits = !shape.is_empty() && x.shape().ends_with(&shape);
+    ensure!(fits, Shape, "the shape does not end in the normalised shape {shape:?}");
+    let (first, epsilon) = (
+        x.rank() - shape.len(),
+        match (centred, wide) {
+            (true, _) => DEFAULT_EPS,
+            (false, DType::F64) => f64::EPSILON,
+            (false, _) => f32::EPSILON.into(),
+        },
+    );
+    let eps = options.eps.unwrap_or(epsilon);
+    let rows = x.to_precise().flatten(first, -1);
+    x.check_float()?;
+    let [weight, bias] =
+        [("weight", &options.weight), ("bias", &options.bias)].map(|(what, tensor)| {
+            let row = |tensor| Ok(aligned(what, tensor, &shape, 0, wide)?.flatten(0, -1));
+            tensor.as_ref().map(|tensor| Tensor::attempt(|| row(tensor)))
+        });
+    let op = Fused::Norm { centred, eps, has_weight: weight.is_some(), has_bias: bias.is_some() };
+    let inputs: Vec<&Tensor> = [&rows].into_iter().chain(&weight).chain(&bias).collect();
+    let y = fused_or(op, &inputs, || {
+        rows.valid()?.widened(|x| {
+            let x = if centred { x - x.mean(keep(-1)) } else { x.tensor() };
+            let y = &x * (x.square().mean(keep(-1)) + eps).rsqrt();
+            Ok(bias.iter().fold(weight.iter().fold(y, |y, weight| y * weight), |y, bias| y + bias))
+        })
+    })?;
+    Ok(y.reshape(x.shape()))
+}
 
+impl Valid<'_> {
     fn channels(self) -> Result<usize> {
         ensure!(self.rank() >= 2, Shape, "a batch axis and a channel axis are needed");
         Ok(self.shape()[1])
@@ -77,13 +106,7 @@ impl Tensor {
     #[doc = example!([[1.0, 3.0]].layer_norm_with(2, Norm::new().bias(&Tensor::from([1.0, 1.0]))) => [[0.0, 2.0]])]
     #[track_caller]
     pub fn layer_norm_with(&self, shape: impl Ints, options: Norm) -> Self {
-        composed("layer_norm", [self], |[x]| {
-            let (axes, shape) = x.last_axes(&shape.to_list())?;
-            x.widened(|x| {
-                let [y, ..] = standardize(&x, &axes, &options);
-                affine(y, &options, &shape, 0)
-            })
-        })
+        composed("layer_norm", [self], |[x]| normalize_rows(x, &shape.to_list(), true, &options))
     }
 
     /// Divides the last axes, which must have `shape`, by their root mean square.
@@ -97,14 +120,7 @@ impl Tensor {
     #[doc = example!([[3.0]].rms_norm_with(1, Norm::new().weight(&Tensor::from([2.0]))) => [[2.0]])]
     #[track_caller]
     pub fn rms_norm_with(&self, shape: impl Ints, options: Norm) -> Self {
-        composed("rms_norm", [self], |[x]| {
-            let (axes, shape) = x.last_axes(&shape.to_list())?;
-            let epsilon = if x.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
-            x.widened(|x| {
-                let power = x.square().mean(keep(&axes[..])) + options.eps.unwrap_or(epsilon);
-                affine(x * power.rsqrt(), &options, &shape, 0)
-            })
-        })
+        composed("rms_norm", [self], |[x]| normalize_rows(x, &shape.to_list(), false, &options))
     }
 
     /// Normalises each group of channels of each example of `[batch, channels, ..]`.
@@ -122,7 +138,7 @@ impl Tensor {
             let (channels, groups) = (x.channels()?, size_of(groups.to_i64())?);
             let divides = groups > 0 && channels.is_multiple_of(groups);
             ensure!(divides, Argument, "{channels} channels do not make {groups} groups");
-            x.widened(|x| {
+            x.to_precise().valid()?.widened(|x| {
                 let grouped = x.unflatten(1, (groups, channels / groups));
                 let [y, ..] = standardize(&grouped, &Vec::from_iter(2..=x.rank()), &options);
                 affine(y.flatten(1, 2), &options, &[channels], x.rank() - 2)

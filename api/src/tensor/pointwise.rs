@@ -5,6 +5,7 @@ use cantus_runtime::op::ScalarOp;
 use cantus_runtime::{Call, Shape, bail, ensure};
 
 use super::frame::blame;
+use super::precision::precise;
 use crate::args::Operand;
 use crate::{DType, Result, Scalar, Tensor};
 
@@ -84,8 +85,16 @@ fn plan(op: ScalarOp, terms: &[Term]) -> Result<(Shape, DType)> {
     if !dtype.is_inexact() {
         dtype = exact_dtype(op, dtype, numbers)?;
     }
+    if dtype.is_half() && needs_range(op) {
+        dtype = precise(dtype);
+    }
     op.check(dtype)?;
     Ok((shape, dtype))
+}
+
+fn needs_range(op: ScalarOp) -> bool {
+    use ScalarOp::*;
+    matches!(op, Exp | Exp2 | Expm1 | Log | Log2 | Log10 | Log1p | Pow | Rsqrt | Tan | Sinh | Cosh)
 }
 
 /// What integer and `bool` operands need beyond promotion.

@@ -4,6 +4,7 @@ use cantus_autograd::Value;
 use cantus_runtime::op::{Reduction, Scan};
 use cantus_runtime::{Op, Shape, ensure};
 
+use super::precision::precise;
 use super::{Valid, composed, primitive, several};
 use crate::args::{Axes, AxisSet, Int, Ints, keep, sizes_of};
 use crate::{DType, Result, Tensor};
@@ -48,7 +49,7 @@ impl Valid<'_> {
     fn to_accumulator(self) -> Result<Value> {
         let dtype = self.dtype();
         self.value().cast(if dtype.is_inexact() || dtype == DType::U64 {
-            dtype
+            precise(dtype)
         } else {
             DType::I64
         })

@@ -74,9 +74,14 @@ impl<'a> Valid<'a> {
 
     /// Its values as `f32` or `f64`. It must be floating-point.
     pub fn to_wide(self) -> Result<Tensor> {
+        self.check_float()?;
+        Ok(self.cast(self.dtype().widened()))
+    }
+
+    pub fn check_float(self) -> Result<()> {
         let dtype = self.dtype();
         ensure!(dtype.is_float(), DType, "a floating-point tensor is needed, not {dtype}");
-        Ok(self.cast(dtype.widened()))
+        Ok(())
     }
 
     /// Its values as `i64` positions. It must hold integers.

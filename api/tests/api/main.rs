@@ -1,10 +1,12 @@
 //! Tests of the public API's behaviour. Each op's own values and derivatives are checked in
 //! `stress-tests`.
 
+mod autocast;
 mod autograd;
 mod checkpoint;
 mod custom;
 mod errors;
+mod fast_paths;
 mod fixtures;
 mod handles;
 mod modules;

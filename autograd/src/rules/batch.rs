@@ -29,7 +29,7 @@ pub fn batch(primitive: Primitive, mut inputs: Vec<(Value, bool)>, level: &Level
         |(x, batched): (Value, bool)| if batched { Ok(x) } else { x.repeat_front(size) };
     let inputs = inputs.into_iter().map(with_axis).collect::<Result<Values>>()?;
     let shifted = match primitive {
-        Primitive::Transfer(_) => primitive,
+        Primitive::Transfer(_) | Primitive::Fused(_) => primitive,
         Primitive::View(view) => Primitive::View(shift_view(&view, size)),
         Primitive::Custom(op) => Primitive::Custom(Arc::new(Batched { op, level: level.clone() })),
         Primitive::Op(op) => Primitive::Op(match op {

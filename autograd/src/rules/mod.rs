@@ -12,11 +12,12 @@ mod reduce;
 mod structure;
 
 use cantus_runtime::op::{Pooling, Reduction, Scan, Write};
-use cantus_runtime::{Call, Op, Result, View, bail, ensure};
+use cantus_runtime::{Op, Result, View, bail, ensure};
 use smallvec::SmallVec;
 
 pub(crate) use batch::batch;
 
+use crate::custom::run_rule;
 use crate::node::{Edges, Saved};
 use crate::{Custom, Node, Primitive, Value, apply};
 
@@ -52,7 +53,7 @@ pub(crate) fn needs(primitive: &Primitive, edges: &Edges) -> Needs {
     let tracked = |position: usize| edges.get(position).is_some_and(Option::is_some);
     let (inputs, output) = match primitive {
         Primitive::Custom(_) => (u8::MAX, true),
-        Primitive::View(_) | Primitive::Transfer(_) => (0, false),
+        Primitive::View(_) | Primitive::Transfer(_) | Primitive::Fused(_) => (0, false),
         Primitive::Op(op) => match op {
             Op::Map(program) => return pointwise::needs(program, tracked),
             Op::Matmul | Op::Conv(_) => (u8::from(tracked(1)) | u8::from(tracked(0)) << 1, false),
@@ -76,11 +77,18 @@ pub(crate) fn needs(primitive: &Primitive, edges: &Edges) -> Needs {
 /// Gives each wanted input its share of `cotangent`.
 pub(crate) fn vjp(
     primitive: &Primitive,
-    saved: &Saved,
+    mut saved: Saved,
     wanted: &Wanted,
     cotangent: Value,
     give: &mut dyn FnMut(&Node, Cotangent) -> Result<()>,
 ) -> Result<()> {
+    if let (Primitive::Fused(op), Some(residuals)) = (primitive, saved.residuals.take()) {
+        let gradients = op.backward(residuals, cotangent.array()?.clone())?;
+        let mut parts =
+            wanted.iter().zip(gradients).filter_map(|(node, part)| Some(((*node)?, part)));
+        return parts.try_for_each(|(node, part)| give(node, Cotangent::Whole(part.into())));
+    }
+    let saved = &saved;
     if let Primitive::Custom(op) = primitive {
         return custom_vjp(&**op, saved, wanted, &cotangent, give);
     }
@@ -104,7 +112,7 @@ fn share(
     let whole = match primitive {
         Primitive::View(view) => return structure::view_transpose(view, spec, cotangent),
         Primitive::Transfer(_) => cotangent.to(spec.device),
-        Primitive::Custom(_) => missing(primitive),
+        Primitive::Custom(_) | Primitive::Fused(_) => missing(primitive),
         Primitive::Op(op) => match op {
             Op::Copy => Ok(cotangent),
             Op::Place(place) => structure::place_transpose(place, position, cotangent),
@@ -143,7 +151,7 @@ fn custom_vjp(
 ) -> Result<()> {
     let inputs: Vec<Value> = saved.inputs.iter().flatten().cloned().collect();
     let output = saved.output()?;
-    let parts = Call::suspend(|| op.vjp(&inputs, &output, cotangent))?;
+    let parts = run_rule(|| op.vjp(&inputs, &output, cotangent))?;
     let (name, given, needed) = (op.name(), parts.len(), inputs.len());
     ensure!(given == needed, Autograd, "`{name}` gave {given} gradients for {needed} inputs");
     for (position, (part, node)) in parts.into_iter().zip(wanted).enumerate() {
@@ -173,9 +181,10 @@ pub(crate) fn jvp(
     let linear = |indexed| apply(primitive.clone(), filled(indexed).collect::<Result<_>>()?);
     match &primitive {
         Primitive::View(_) | Primitive::Transfer(_) => linear(false),
+        Primitive::Fused(_) => missing(&primitive),
         Primitive::Custom(op) => {
             let tangents = filled(false).collect::<Result<Vec<_>>>()?;
-            Call::suspend(|| op.jvp(inputs, output, &tangents))
+            run_rule(|| op.jvp(inputs, output, &tangents))
         }
         Primitive::Op(op) => match op {
             Op::Copy

@@ -5,6 +5,7 @@
 //! wrap.
 
 mod expr;
+mod fused;
 mod program;
 mod scalar;
 mod shape;
@@ -14,6 +15,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use expr::{Binding, Expr};
+pub use fused::{Direction, Fused};
 pub use program::{Arg, Program, Step};
 pub use scalar::ScalarOp;
 pub use window::{Conv, ConvForm, Pooling, Window};

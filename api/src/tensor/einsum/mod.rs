@@ -8,6 +8,7 @@ use cantus_runtime::op::Reduction;
 use cantus_runtime::{Shape, View, ensure};
 
 use self::equation::{Equation, LABELS, Label, LabelSet, name_of, set_of};
+use super::precision::exactly;
 use super::{contract, serve};
 use crate::{Result, Tensor};
 
@@ -118,15 +119,17 @@ impl Tensor {
         let operands: Vec<&Self> = operands.iter().map(AsRef::as_ref).collect();
         Self(serve("einsum", &operands, || {
             ensure!(!operands.is_empty(), Argument, "there are no operands");
+            let factor = |operand: &&Self| Self::attempt(|| Ok(operand.valid()?.to_factor()));
+            let operands: Vec<Self> = operands.iter().map(factor).collect();
             let first = operands[0].valid()?;
             // One product accumulates in `f32` by itself; a chain of them must not round in between.
             let dtype = if operands.len() > 2 { first.dtype().widened() } else { first.dtype() };
-            let prepare = |operand: &&Self| {
+            let prepare = |operand: &Self| {
                 first.check_same_dtype(operand.valid()?)?;
                 operand.cast(dtype).0
             };
-            evaluate(equation, operands.iter().map(prepare).collect::<Result<_>>()?)?
-                .cast(first.dtype())
+            let values = operands.iter().map(prepare).collect::<Result<_>>()?;
+            exactly(|| evaluate(equation, values))?.cast(first.dtype())
         }))
     }
 }

@@ -1,0 +1,88 @@
+//! The cross-entropy of logits and labels, without the probabilities in memory.
+
+use cantus_runtime::{Result, bail};
+
+use super::row::{Real, Rows, sum, update};
+use super::softmax::{COST, statistics};
+use crate::parallel;
+use crate::simd::vectorized;
+use crate::strided::Strided;
+
+pub fn forward<T: Real>(
+    ignored: i64,
+    smoothing: f64,
+    inputs: &[Strided],
+    outputs: &[Strided],
+) -> Result<()> {
+    let (x, labels) = (Rows::<T>::of(inputs[0]), Rows::<i64>::sized(inputs[1], 1));
+    let (losses, stats) = (Rows::<T>::sized(outputs[0], 1), Rows::<T>::of(outputs[1]));
+    let [kept, spread] = [1.0 - smoothing, smoothing / x.len as f64].map(T::of);
+    parallel::try_split(x.count, x.len * COST, 1, &|rows| {
+        vectorized(
+            #[inline(always)]
+            || {
+                for row in rows {
+                    // SAFETY: ranges of rows are disjoint.
+                    let (x, label, loss, stats) = unsafe {
+                        (x.get(row), labels.get(row)[0], losses.get_mut(row), stats.get_mut(row))
+                    };
+                    if label == ignored {
+                        loss[0] = T::ZERO;
+                        stats.fill(T::ZERO);
+                        continue;
+                    }
+                    let Some(&chosen) = usize::try_from(label).ok().and_then(|label| x.get(label))
+                    else {
+                        bail!(Index, "label {label} is out of range for {} classes", x.len())
+                    };
+                    let [peak, log_total] = statistics(x);
+                    stats.copy_from_slice(&[peak, log_total]);
+                    let surprise = |x: T| log_total - (x - peak);
+                    loss[0] = surprise(chosen);
+                    if smoothing > 0.0 {
+                        loss[0] = loss[0] * kept + sum([x], |[x]| surprise(x)) * spread;
+                    }
+                }
+                Ok(())
+            },
+        )
+    })
+}
+
+/// The labels are in range, or `stats` would have failed.
+pub fn backward<T: Real>(ignored: i64, smoothing: f64, inputs: &[Strided], dx: Strided) {
+    let [x, stats, dx] = [inputs[0], inputs[2], dx].map(Rows::<T>::of);
+    let (labels, dy) = (Rows::<i64>::sized(inputs[1], 1), Rows::<T>::sized(inputs[3], 1));
+    let [kept, spread] = [1.0 - smoothing, smoothing / x.len as f64].map(T::of);
+    parallel::split(x.count, x.len * COST, 1, &|rows| {
+        vectorized(
+            #[inline(always)]
+            || {
+                for row in rows {
+                    // SAFETY: ranges of rows are disjoint.
+                    let (x, label, stats, dy, dx) = unsafe {
+                        (
+                            x.get(row),
+                            labels.get(row)[0],
+                            stats.get(row),
+                            dy.get(row)[0],
+                            dx.get_mut(row),
+                        )
+                    };
+                    if label == ignored {
+                        dx.fill(T::ZERO);
+                        continue;
+                    }
+                    let (peak, log_total, label) = (stats[0], stats[1], label as usize);
+                    update(
+                        dx,
+                        [x],
+                        #[inline(always)]
+                        |_, [x]| ((x - peak - log_total).exp() - spread) * dy,
+                    );
+                    dx[label] = ((x[label] - peak - log_total).exp() - spread - kept) * dy;
+                }
+            },
+        );
+    });
+}
