@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use crate::tensor::serve;
+use cantus_runtime::ensure;
+
+use crate::nn::Summary;
+use crate::tensor::{composed, serve};
 use crate::{DType, Device, Generator, Param, Result, Tensor};
 
 /// Something that holds [`Param`]s. Derive it.
@@ -82,6 +85,34 @@ pub trait Module {
         };
         serve("move_to", &[], || replace(self, moved))
     }
+
+    /// Converts its floating-point parameters and buffers to `dtype`, and leaves the others. As with
+    /// [`move_to`](Self::move_to), those that change are new cells, and on `Err` the module is as it was.
+    #[track_caller]
+    fn cast_to(&mut self, dtype: DType) -> Result<()> {
+        let converted = |param: &Param| {
+            if param.dtype() == dtype || !param.dtype().is_float() {
+                return Ok(param.clone());
+            }
+            let copy = param.tensor().cast(dtype);
+            copy.wait().and_then(|()| param.like(&copy))
+        };
+        serve("cast_to", &[], || {
+            ensure!(dtype.is_float(), DType, "a floating-point dtype is needed, not {dtype}");
+            replace(self, converted)
+        })
+    }
+
+    /// Freezes all its parameters, or lets them train again. Running statistics follow
+    /// [`set_training`](Self::set_training) instead.
+    fn set_trainable(&self, trainable: bool) {
+        self.visit("", &mut |_, param| param.set_trainable(trainable));
+    }
+
+    /// The names, shapes and sizes of its parameters and buffers, for printing.
+    fn summary(&self) -> Summary {
+        Summary::of(self)
+    }
 }
 
 fn distinct(module: &(impl Module + ?Sized), wanted: fn(&Param) -> bool) -> Vec<(String, Param)> {
@@ -120,7 +151,13 @@ pub trait Forward {
 
 impl<F: Fn(&Tensor) -> Tensor> Forward for F {
     fn forward(&self, x: &Tensor) -> Tensor {
-        self(x)
+        // An op that is passed by name, like `Tensor::relu`, cannot see the line that calls it through
+        // `Fn`, so it is served from here. The ops of other functions have lines of their own.
+        let path = std::any::type_name::<F>().strip_prefix("cantus::tensor::");
+        match path.and_then(|path| path.rsplit_once("::")) {
+            Some((_, name)) => composed(name, [x], |_| Ok(self(x))),
+            None => self(x),
+        }
     }
 }
 
@@ -136,7 +173,7 @@ impl Module for Param {
     fn set_training(&mut self, _: bool) {}
 }
 
-fn child(path: &str, name: impl std::fmt::Display) -> String {
+pub(crate) fn child(path: &str, name: impl std::fmt::Display) -> String {
     if path.is_empty() { name.to_string() } else { format!("{path}.{name}") }
 }
 

@@ -1,5 +1,6 @@
 //! The fully connected layer.
 
+use super::{LinearOptions, init};
 use crate::args::Creation;
 use crate::tensor::serve;
 use crate::{Forward, Module, Param, Result, Tensor};
@@ -25,18 +26,23 @@ impl Linear {
     /// A layer whose weight and bias are uniform within `1 / √inputs`.
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize, creation: impl Into<Creation>) -> Result<Self> {
-        let creation = creation.into();
-        let bound = if inputs == 0 { 0.0 } else { (inputs as f64).sqrt().recip() };
-        let param = |shape: &[usize]| Param::new(Tensor::uniform(shape, -bound..bound, &creation));
-        serve("Linear::new", &[], || {
-            Ok(Self { weight: param(&[outputs, inputs])?, bias: Some(param(&[outputs])?) })
-        })
+        Self::new_with(inputs, outputs, LinearOptions::new(), creation)
     }
 
-    /// The same layer with no bias.
-    #[must_use]
-    pub fn without_bias(self) -> Self {
-        Self { bias: None, ..self }
+    /// [`new`](Self::new), with options.
+    #[track_caller]
+    pub fn new_with(
+        inputs: usize,
+        outputs: usize,
+        options: LinearOptions,
+        creation: impl Into<Creation>,
+    ) -> Result<Self> {
+        let creation = creation.into();
+        let param = |shape: &[usize]| init::by_fan(shape, inputs as f64, &creation);
+        serve("Linear::new", &[], || {
+            let weight = param(&[outputs, inputs])?;
+            Ok(Self { weight, bias: options.bias.then(|| param(&[outputs])).transpose()? })
+        })
     }
 }
 

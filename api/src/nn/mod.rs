@@ -1,5 +1,37 @@
 //! Layers, with PyTorch's parameter names, layouts and initialisation.
+//!
+//! `Layer::new(sizes.., creation)` has PyTorch's defaults, and `Layer::new_with(sizes.., options,
+//! creation)` takes the layer's options. A constructor waits until its parameters exist, so that it
+//! can report a lack of memory. Layers start in training mode, and the batch is always the first axis.
 
+mod attention;
+mod batch_norm;
+mod cache;
+mod conv;
+mod dropout;
+mod embedding;
+mod init;
 mod linear;
+mod norm;
+mod options;
+mod recurrent;
+mod rotary;
+mod sequential;
+mod summary;
 
+pub use attention::{Attend, MultiheadAttention};
+pub use batch_norm::BatchNorm;
+pub use cache::KvCache;
+pub use conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
+pub use dropout::Dropout;
+pub use embedding::Embedding;
 pub use linear::Linear;
+pub use norm::{GroupNorm, LayerNorm, RmsNorm};
+pub use options::{
+    AttentionOptions, BatchNormOptions, ConvOptions, EmbeddingOptions, LinearOptions, NormOptions,
+    RecurrentOptions,
+};
+pub use recurrent::{Gru, Lstm};
+pub use rotary::{Pairing, Rotary};
+pub use sequential::Sequential;
+pub use summary::Summary;

@@ -44,7 +44,7 @@ struct Everything<M, Unused> {
 fn the_derive_names_every_parameter_and_passes_on_the_mode() {
     let mut module = Everything {
         r#type: param(0.0),
-        flat: nn::Linear::new(1, 1, &Device::cpu(0)).unwrap().without_bias(),
+        flat: nn::Linear { weight: param(0.5), bias: None },
         renamed: Some(param(1.0)),
         absent: None,
         list: vec![[Either::Nothing, Either::Pair(param(2.0), Box::new(Mode(true, true)))]],

@@ -1,0 +1,224 @@
+//! Multi-head attention: the projections, positions, cache and masks around the attention op.
+
+use cantus_runtime::{bail, ensure};
+
+use super::{AttentionOptions, Dropout, KvCache, Linear, Rotary, init};
+use crate::args::Creation;
+use crate::options::Attention;
+use crate::tensor::{Valid, composed, serve};
+use crate::{DType, Forward, Module, Param, Result, Tensor};
+
+/// What one call of [`MultiheadAttention::forward_with`] takes besides its input.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct Attend<'a> {
+    source: Option<[Tensor; 2]>,
+    mask: Option<Tensor>,
+    key_mask: Option<Tensor>,
+    cache: Option<&'a mut KvCache>,
+}
+
+impl<'a> Attend<'a> {
+    /// Self-attention, with no mask and no cache.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What keys and values are made from, for cross-attention. They are often one tensor.
+    pub fn source(self, keys: &Tensor, values: &Tensor) -> Self {
+        Self { source: Some([keys.clone(), values.clone()]), ..self }
+    }
+
+    /// A `bool` tensor that is true where a query **may** look, or numbers to add to the scores. It
+    /// broadcasts to `[batch, heads, queries, keys]`, where the keys include cached ones.
+    pub fn mask(self, mask: &Tensor) -> Self {
+        Self { mask: Some(mask.clone()), ..self }
+    }
+
+    /// A `bool` tensor of `[batch, keys]` that is true for real keys and false for padding.
+    pub fn key_mask(self, mask: &Tensor) -> Self {
+        Self { key_mask: Some(mask.clone()), ..self }
+    }
+
+    /// Adds this call's keys and values to `cache`, and attends to all that it holds. Rotary positions
+    /// go on from its length. A call that fails at once leaves it as it was.
+    pub fn cache(self, cache: &'a mut KvCache) -> Self {
+        Self { cache: Some(cache), ..self }
+    }
+
+    /// Both masks as one, for keys of `[.., heads, length, width]`.
+    fn joined_mask(&self, keys: Valid<'_>) -> Result<Option<Tensor>> {
+        let Some(real) = &self.key_mask else { return Ok(self.mask.clone()) };
+        let wanted = [&keys.shape()[..keys.rank() - 3], &[keys.dim(-2)?]].concat();
+        let (dtype, shape) = (real.dtype()?, real.shape()?);
+        ensure!(dtype == DType::Bool, DType, "the key mask must be bool, not {dtype}");
+        ensure!(shape == wanted, Shape, "the key mask must have shape {wanted:?}, not {shape:?}");
+        let real = real.unsqueeze(-2).unsqueeze(-2);
+        Ok(Some(match &self.mask {
+            None => real,
+            Some(mask) if mask.dtype()? == DType::Bool => real & mask,
+            Some(mask) => real.if_else(mask.valid()?.to_wide()?, f64::NEG_INFINITY),
+        }))
+    }
+}
+
+/// Attention over `[batch, length, width]`, where the batch axis may be left out.
+///
+/// ```
+/// # use cantus::prelude::*;
+/// let cpu = Device::cpu(0);
+/// let options = nn::AttentionOptions::new().causal(true).kv_heads(2).rotary(nn::Rotary::new());
+/// let layer = nn::MultiheadAttention::new_with(32, 4, options, &cpu)?;
+/// let x = Tensor::randn([1, 6, 32], &cpu);
+///
+/// let mut cache = nn::KvCache::new(6);
+/// let mut decode = |x| no_grad(|| layer.forward_with(&x, nn::Attend::new().cache(&mut cache)));
+/// let parts = x.split([5, 1], 1).map(&mut decode);
+/// assert!(Tensor::cat(&parts, 1).isclose(&x.apply(&layer), 0.0, 1e-5).all(..).item::<bool>()?);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[derive(Module, Clone, Debug)]
+pub struct MultiheadAttention {
+    /// The rows for queries, then keys, then values, if all three are made from inputs of one width.
+    pub in_proj_weight: Option<Param>,
+    /// Otherwise, the rows for queries.
+    pub q_proj_weight: Option<Param>,
+    /// Otherwise, the rows for keys.
+    pub k_proj_weight: Option<Param>,
+    /// Otherwise, the rows for values.
+    pub v_proj_weight: Option<Param>,
+    /// The biases of queries, then keys, then values.
+    pub in_proj_bias: Option<Param>,
+    /// Mixes the heads' results.
+    pub out_proj: Linear,
+    /// The features of queries, keys and values, over all their heads.
+    rows: [usize; 3],
+    head_width: usize,
+    causal: bool,
+    dropout: Dropout,
+    #[module(skip)]
+    rotary: Option<Rotary>,
+}
+
+impl MultiheadAttention {
+    /// A layer whose `heads` share `width` features equally. The input projection is Xavier-uniform,
+    /// and the biases are zero.
+    #[track_caller]
+    pub fn new(width: usize, heads: usize, creation: impl Into<Creation>) -> Result<Self> {
+        Self::new_with(width, heads, AttentionOptions::new(), creation)
+    }
+
+    /// [`new`](Self::new), with options.
+    #[track_caller]
+    pub fn new_with(
+        width: usize,
+        heads: usize,
+        options: AttentionOptions,
+        creation: impl Into<Creation>,
+    ) -> Result<Self> {
+        let creation = creation.into();
+        serve("MultiheadAttention::new", &[], || {
+            let divides = width > 0 && width.is_multiple_of(heads);
+            ensure!(divides, Argument, "{width} features do not make {heads} heads");
+            let (head_width, shared) = (width / heads, options.kv_heads.unwrap_or(heads));
+            let divides = heads.is_multiple_of(shared);
+            ensure!(divides, Argument, "{heads} query heads cannot share {shared} key heads");
+            options.rotary.as_ref().map(|rotary| rotary.pairs(head_width)).transpose()?;
+            let dropout = Dropout::new(options.dropout)?;
+
+            let rows = [width, shared * head_width, shared * head_width];
+            let total = rows.into_iter().fold(0, usize::saturating_add);
+            let columns = [None, options.key_width, options.value_width].map(|w| w.unwrap_or(width));
+            let packed = columns == [width; 3];
+            let weight = |wanted: bool, rows, columns| {
+                wanted.then(|| init::xavier(rows, columns, &creation)).transpose()
+            };
+            let bias = |len: usize| {
+                options.bias.then(|| init::param(Tensor::zeros(len, &creation))).transpose()
+            };
+            Ok(Self {
+                in_proj_weight: weight(packed, total, width)?,
+                q_proj_weight: weight(!packed, rows[0], columns[0])?,
+                k_proj_weight: weight(!packed, rows[1], columns[1])?,
+                v_proj_weight: weight(!packed, rows[2], columns[2])?,
+                in_proj_bias: bias(total)?,
+                out_proj: Linear {
+                    weight: init::by_fan(&[width, width], width as f64, &creation)?,
+                    bias: bias(width)?,
+                },
+                rows,
+                head_width,
+                causal: options.causal,
+                dropout,
+                rotary: options.rotary,
+            })
+        })
+    }
+
+    /// [`forward`](Forward::forward), with another source of keys and values, masks or a cache.
+    #[track_caller]
+    pub fn forward_with(&self, x: &Tensor, mut call: Attend<'_>) -> Tensor {
+        let start = call.cache.as_ref().map_or(0, |cache| cache.len());
+        let y = composed("MultiheadAttention", [x], |[x]| self.attend(x, start, &mut call));
+        if let (Err(_), Some(cache)) = (&y.0, call.cache) {
+            cache.truncate(start);
+        }
+        y
+    }
+
+    fn attend(&self, x: Valid<'_>, start: usize, call: &mut Attend<'_>) -> Result<Tensor> {
+        ensure!(x.rank() >= 2, Shape, "the input needs a length and a width");
+        let projected = self.project(x, call.source.as_ref())?;
+        let [mut q, mut k, mut v] = std::array::from_fn(|i| {
+            let heads = self.rows[i] / self.head_width;
+            projected[i].unflatten(-1, (heads, self.head_width)).transpose(-2, -3)
+        });
+        if let Some(rotary) = &self.rotary {
+            let mut waves = rotary.waves(q.valid()?, start)?;
+            q = rotary.turn(q.valid()?, &waves)?;
+            if k.dim(-2)? != q.dim(-2)? {
+                waves = rotary.waves(k.valid()?, start)?;
+            }
+            k = rotary.turn(k.valid()?, &waves)?;
+        }
+        if let Some(cache) = &mut call.cache {
+            [k, v] = cache.append(&k, &v);
+        }
+        let mut options = Attention::new().causal(self.causal).dropout(self.dropout.probability());
+        if let Some(mask) = call.joined_mask(k.valid()?)? {
+            options = options.mask(&mask);
+        }
+        Ok(q.attention_with(&k, &v, options).transpose(-2, -3).flatten(-2, -1).apply(&self.out_proj))
+    }
+
+    /// Queries, keys and values, each with its heads side by side.
+    fn project(&self, x: Valid<'_>, source: Option<&[Tensor; 2]>) -> Result<[Tensor; 3]> {
+        let bias = self.in_proj_bias.as_ref().map(Param::tensor);
+        let separate = [&self.q_proj_weight, &self.k_proj_weight, &self.v_proj_weight];
+        let weights = match (&self.in_proj_weight, separate) {
+            (Some(weight), _) if source.is_none() => {
+                return Ok(x.linear(&weight.tensor(), bias.as_ref()).split(self.rows, -1));
+            }
+            (Some(weight), _) => weight.tensor().split(self.rows, 0),
+            (None, [Some(q), Some(k), Some(v)]) => [q, k, v].map(Param::tensor),
+            _ => bail!(Argument, "the layer lacks a weight for its input projection"),
+        };
+        let inputs = source.map_or([&*x; 3], |[keys, values]| [&*x, keys, values]);
+        let batch = &x.shape()[..x.rank() - 2];
+        let (keys, values) = (inputs[1].shape()?, inputs[2].shape()?);
+        let fits = [keys, values].iter().all(|own| own.len() == x.rank() && own.starts_with(batch));
+        ensure!(
+            fits && keys[batch.len()] == values[batch.len()],
+            Shape,
+            "keys {keys:?} and values {values:?} need the input's batch, and one length"
+        );
+        let biases = bias.map(|bias| bias.split(self.rows, 0));
+        Ok([0, 1, 2].map(|i| inputs[i].linear(&weights[i], biases.as_ref().map(|all| &all[i]))))
+    }
+}
+
+impl Forward for MultiheadAttention {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        self.forward_with(x, Attend::new())
+    }
+}

@@ -1,0 +1,113 @@
+//! Batch normalisation, whose running statistics change together or not at all.
+
+use cantus_runtime::ensure;
+
+use super::norm::{check_channels, for_op};
+use super::{BatchNormOptions, NormOptions, init};
+use crate::args::{Creation, Ints};
+use crate::tensor::{composed, serve};
+use crate::{DType, Forward, Module, Param, Result, Tensor};
+
+/// Normalises each channel of `[batch, channels, ..]`, with any number of further axes.
+///
+/// Training uses the batch's statistics and updates the running ones, which evaluation uses. A batch
+/// that has failed leaves them as they were.
+///
+/// ```
+/// # use cantus::prelude::*;
+/// let mut layer = nn::BatchNorm::new(1, &Device::cpu(0))?;
+/// let x = Tensor::from([[9f32], [11.0]]);
+/// assert_eq!(x.apply(&layer).round().to_vec::<f32>()?, [-1.0, 1.0]);
+/// layer.set_training(false); // the running mean has moved from 0 to 1
+/// assert_eq!(x.apply(&layer).round().to_vec::<f32>()?, [8.0, 10.0]);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[derive(Module, Clone, Debug)]
+pub struct BatchNorm {
+    /// Of shape `[channels]`. It starts as ones.
+    pub weight: Option<Param>,
+    /// Of shape `[channels]`. It starts as zeros.
+    pub bias: Option<Param>,
+    /// A buffer of shape `[channels]`. It starts as zeros.
+    pub running_mean: Option<Param>,
+    /// A buffer of shape `[channels]`. It starts as ones.
+    pub running_var: Option<Param>,
+    /// A buffer of one `i64`, which counts the training passes.
+    pub num_batches_tracked: Option<Param>,
+    channels: usize,
+    eps: f64,
+    momentum: Option<f64>,
+    #[module(training)]
+    training: bool,
+}
+
+impl BatchNorm {
+    /// A layer for this many channels.
+    #[track_caller]
+    pub fn new(channels: usize, creation: impl Into<Creation>) -> Result<Self> {
+        Self::new_with(channels, BatchNormOptions::new(), creation)
+    }
+
+    /// [`new`](Self::new), with options.
+    #[track_caller]
+    pub fn new_with(
+        channels: usize,
+        options: BatchNormOptions,
+        creation: impl Into<Creation>,
+    ) -> Result<Self> {
+        let BatchNormOptions { affine, eps, momentum, track_running_stats } = options;
+        let creation = creation.into();
+        serve("BatchNorm::new", &[], || {
+            let share = momentum.unwrap_or(0.0);
+            ensure!((0.0..=1.0).contains(&share), Argument, "the momentum cannot be {share}");
+            let options = NormOptions::new().affine(affine).eps(eps);
+            let [weight, bias] = options.params(&channels.to_list(), true, &creation)?;
+            let buffer = |value| track_running_stats.then(|| init::buffer(value)).transpose();
+            Ok(Self {
+                weight,
+                bias,
+                running_mean: buffer(Tensor::zeros(channels, &creation))?,
+                running_var: buffer(Tensor::ones(channels, &creation))?,
+                num_batches_tracked: buffer(Tensor::zeros((), creation.of(DType::I64)))?,
+                channels,
+                eps,
+                momentum,
+                training: true,
+            })
+        })
+    }
+}
+
+impl Forward for BatchNorm {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        composed("batch_norm", [x], |[x]| {
+            check_channels(x.shape(), self.channels)?;
+            let options = for_op(&self.weight, &self.bias, Some(self.eps));
+            let (Some(mean), Some(variance), Some(batches)) =
+                (&self.running_mean, &self.running_var, &self.num_batches_tracked)
+            else {
+                let unused = Tensor::zeros(self.channels, x.beside(x.dtype()));
+                let [y, ..] = x.batch_norm_train_with(&unused, &unused, options);
+                return Ok(y);
+            };
+            let old = [mean.tensor(), variance.tensor()];
+            if !self.training {
+                return Ok(x.batch_norm_with(&old[0], &old[1], options));
+            }
+            // A momentum of one gives the batch's own statistics. Their share then depends on the
+            // count, which is on the device.
+            let options = options.momentum(self.momentum.unwrap_or(1.0));
+            let [y, mut new @ ..] = x.batch_norm_train_with(&old[0], &old[1], options);
+            let count = batches.tensor() + 1;
+            if self.momentum.is_none() {
+                for (new, old) in new.iter_mut().zip(&old) {
+                    let wide = old.valid()?.to_wide()?;
+                    *new = ((&*new - &wide) / &count + wide).cast(old.dtype()?);
+                }
+            }
+            drop(old);
+            Param::update_all(&[(mean, &new[0]), (variance, &new[1]), (batches, &count)])?;
+            Ok(y)
+        })
+    }
+}
