@@ -128,7 +128,8 @@ impl MultiheadAttention {
 
             let rows = [width, shared * head_width, shared * head_width];
             let total = rows.into_iter().fold(0, usize::saturating_add);
-            let columns = [None, options.key_width, options.value_width].map(|w| w.unwrap_or(width));
+            let columns =
+                [None, options.key_width, options.value_width].map(|w| w.unwrap_or(width));
             let packed = columns == [width; 3];
             let weight = |wanted: bool, rows, columns| {
                 wanted.then(|| init::xavier(rows, columns, &creation)).transpose()
@@ -188,7 +189,10 @@ impl MultiheadAttention {
         if let Some(mask) = call.joined_mask(k.valid()?)? {
             options = options.mask(&mask);
         }
-        Ok(q.attention_with(&k, &v, options).transpose(-2, -3).flatten(-2, -1).apply(&self.out_proj))
+        Ok(q.attention_with(&k, &v, options)
+            .transpose(-2, -3)
+            .flatten(-2, -1)
+            .apply(&self.out_proj))
     }
 
     /// Queries, keys and values, each with its heads side by side.

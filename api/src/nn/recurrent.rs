@@ -32,7 +32,8 @@ impl Cell {
         reverse: bool,
         advance: Advance<N>,
     ) -> Result<(Tensor, [Tensor; N])> {
-        let [bias_ih, bias_hh] = [&self.bias_ih, &self.bias_hh].map(|b| b.as_ref().map(Param::tensor));
+        let [bias_ih, bias_hh] =
+            [&self.bias_ih, &self.bias_hh].map(|b| b.as_ref().map(Param::tensor));
         let weight_hh = self.weight_hh.tensor();
         // Each projected input gives way to the hidden state of its time.
         let mut steps = x.linear(&self.weight_ih.tensor(), bias_ih.as_ref()).unbind(-2)?;

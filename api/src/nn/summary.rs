@@ -85,6 +85,9 @@ impl fmt::Display for Summary {
         }
         let [params, trainable, buffers, bytes] =
             [self.params, self.trainable, self.buffers, self.bytes].map(grouped);
-        write!(f, "{params} parameters ({trainable} trainable), {buffers} in buffers, {bytes} bytes")
+        write!(
+            f,
+            "{params} parameters ({trainable} trainable), {buffers} in buffers, {bytes} bytes"
+        )
     }
 }

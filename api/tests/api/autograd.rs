@@ -145,7 +145,7 @@ fn the_graph_names_ops_and_call_sites() {
     let dot = graph.to_dot();
     assert_eq!(
         dot.matches(" -> ").count(),
-        graph.nodes().iter().map(|node| node.inputs.len()).sum()
+        graph.nodes().iter().map(|node| node.inputs.len()).sum::<usize>()
     );
     assert!(
         dot.starts_with("digraph {") && dot.contains("linear: matmul\\nf64[2, 8] on cpu:0"),

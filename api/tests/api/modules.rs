@@ -151,3 +151,58 @@ fn a_kernel_can_take_a_parameter_while_an_update_waits_for_room() {
     taken.wait().unwrap();
     assert_eq!(values(&weight.tensor()), [1.0]);
 }
+
+/// An embedding, a batch norm, and a head that is tied to the embedding.
+fn tied_net(device: &Device) -> nn::Sequential {
+    let tokens = nn::Embedding::new(1000, 4, device).unwrap();
+    let head = nn::Linear { weight: tokens.weight.clone(), bias: None };
+    nn::Sequential::new().then(tokens).then(nn::BatchNorm::new(4, device).unwrap()).then(head)
+}
+
+#[test]
+fn a_cast_changes_floating_state_only_and_keeps_ties_and_freezing() {
+    let device = own_device();
+    let mut net = tied_net(&device);
+    let dtypes = |net: &nn::Sequential| {
+        let all = [net.named_params(), net.named_buffers()].concat();
+        Vec::from_iter(all.iter().map(|(_, param)| param.dtype().name()))
+    };
+    net.params()[1].set_trainable(false);
+    let before = weights(&net);
+    assert_eq!(net.cast_to(DType::I32).unwrap_err().kind(), ErrorKind::DType);
+    device.set_memory_limit(30_000);
+    assert_eq!(net.cast_to(DType::F64).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(dtypes(&net), ["f32", "f32", "f32", "f32", "f32", "i64"]);
+    device.set_memory_limit(1 << 20);
+    net.cast_to(DType::F64).unwrap();
+    assert_eq!(dtypes(&net), ["f64", "f64", "f64", "f64", "f64", "i64"]);
+    assert_eq!(weights(&net), before);
+    assert_eq!(Vec::from_iter(net.params().iter().map(Param::is_trainable)), [true, false, true]);
+}
+
+#[test]
+fn a_whole_module_freezes_and_thaws() {
+    let model = Mlp::new(&Device::cpu(0));
+    let count = || model.loss(batch(3, 1, &Device::cpu(0)).each_ref()).backward().unwrap().len();
+    model.hidden.set_trainable(false);
+    assert_eq!(count(), 2);
+    model.set_trainable(true);
+    assert_eq!(count(), 4);
+}
+
+#[test]
+fn a_summary_counts_a_tied_parameter_once() {
+    let net = tied_net(&Device::cpu(0));
+    net.params()[2].set_trainable(false);
+    let table = "\
+name                   shape      dtype  device  count  role
+0.weight               [1000, 4]  f32    cpu:0   4,000  trainable
+1.weight               [4]        f32    cpu:0       4  trainable
+1.bias                 [4]        f32    cpu:0       4  frozen
+1.running_mean         [4]        f32    cpu:0       4  buffer
+1.running_var          [4]        f32    cpu:0       4  buffer
+1.num_batches_tracked  []         i64    cpu:0       1  buffer
+2.weight               [1000, 4]  f32    cpu:0   4,000  tied to 0.weight
+4,008 parameters (4,004 trainable), 9 in buffers, 16,072 bytes";
+    assert_eq!(net.summary().to_string(), table);
+}
