@@ -38,6 +38,7 @@ extern crate self as cantus;
 mod example;
 
 pub mod args;
+pub mod data;
 mod device;
 mod generator;
 mod gpu;
@@ -61,7 +62,7 @@ pub use cantus_runtime::{
 };
 pub use device::{Device, Permit, gpu_libraries, set_threads, threads};
 pub use generator::{Generator, manual_seed};
-pub use gradients::{GradId, Gradients, HasGrad};
+pub use gradients::{GradId, GradNorm, Gradients, HasGrad};
 pub use module::{Forward, Module};
 pub use parallel::DataParallel;
 pub use param::Param;
@@ -71,12 +72,14 @@ pub use tensor::{CustomOp, Tensor};
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/derivatives.md")]
+#[doc = include_str!("../../docs/training.md")]
 #[doc = include_str!("../../docs/adding-an-op.md")]
 struct Guides;
 
 /// All that a typical program needs: `use cantus::prelude::*;`.
 pub mod prelude {
     pub use crate::args::{Ellipsis, NewAxis, keep, span};
+    pub use crate::data::{self, Dataset};
     pub use crate::optim::Optimizer;
     pub use crate::options::*;
     pub use crate::transform::{

@@ -100,9 +100,25 @@ impl Param {
     }
 
     /// Queues a new value of the same shape, dtype and device. See [`update_all`](Self::update_all).
+    ///
+    /// It also revives a parameter whose own value has failed, once a read has shown that.
     #[track_caller]
     pub fn set(&self, value: &Tensor) -> Result<()> {
-        Self::update_all(&[(self, value)])
+        if is_replaying() || !self.array().has_failed() {
+            return Self::update_all(&[(self, value)]);
+        }
+        // A commit needs a buffer to write to, and there is no old value to protect.
+        op("Param::set", [value], |[value]| {
+            self.0.leaf.node().spec().check("the new value", &value.value())?;
+            let fresh = value.value().array()?.clone().packed()?;
+            let mut array = self.0.array.lock();
+            if array.has_failed() {
+                *array = fresh;
+                return Ok(());
+            }
+            drop(array);
+            Self::update_all(&[(self, &value)])
+        })
     }
 
     /// Queues new values for several parameters, on any devices: all of them change, or none.
@@ -180,6 +196,11 @@ impl Param {
 
     pub(crate) fn array(&self) -> Array {
         self.0.array.lock().clone()
+    }
+
+    /// Its current value, which no gradient or transform follows.
+    pub(crate) fn stored(&self) -> Tensor {
+        Tensor::of(self.array().into())
     }
 
     /// A new cell with the same role, holding `value`.

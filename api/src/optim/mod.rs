@@ -1,29 +1,52 @@
-//! Optimizers. Each update is one fused pass that overwrites the parameter and its state.
+//! Optimizers, schedules of their rates, and loss scaling. Each update is one fused pass that
+//! overwrites the parameter and its state.
 //!
 //! A step is all or nothing, across devices too. If one of its gradients fails (a bad label, say, or no
 //! memory), parameters and state stay as they were. The cause is returned once: by the step after the
 //! next, or sooner by [`Device::synchronize`](crate::Device::synchronize). So a step does not wait for
 //! its own work, but does block until the one before the last has finished.
 
-mod adamw;
+mod adam;
 mod engine;
+mod entry;
+mod rmsprop;
+mod rule;
+pub(crate) mod saved;
+mod scaler;
+mod schedule;
 mod sgd;
+mod state;
+mod surface;
 
-pub use adamw::AdamW;
+pub use adam::{Adam, AdamW};
+pub use rmsprop::RmsProp;
+pub use scaler::LossScaler;
+pub use schedule::Schedule;
 pub use sgd::Sgd;
 
+use crate::io::Stateful;
 use crate::{Gradients, Result};
 
 /// What all optimizers can do.
-pub trait Optimizer {
+///
+/// Their [state](Stateful) lists parameters by position, and replicas once, so it fits an optimizer of
+/// the same kind and groups on any devices. It holds the current rate, and no other setting.
+pub trait Optimizer: Stateful {
     /// Queues an update of the parameters that have a gradient. On `Err` it has done nothing, and can be
-    /// called again.
+    /// called again. Gradients in which a [`LossScaler`] finds an overflow change nothing.
     #[track_caller]
     fn step(&mut self, gradients: &Gradients) -> Result<()>;
 
-    /// The learning rate.
+    /// The current learning rate of the first group.
     fn lr(&self) -> f64;
 
-    /// Sets the learning rate of later steps.
+    /// The current learning rate of each group.
+    fn group_lrs(&self) -> Vec<f64>;
+
+    /// Sets the first group's rate for later steps. The other groups keep their proportion to it, or
+    /// their own rates if it started at zero.
     fn set_lr(&mut self, lr: f64);
+
+    /// Sets each group's rate to `factor` times the one that it was made with.
+    fn set_lr_factor(&mut self, factor: f64);
 }

@@ -1,12 +1,14 @@
 //! Stochastic gradient descent.
 
 use cantus_runtime::ensure;
-use cantus_runtime::op::Expr;
+use cantus_runtime::op::{Expr, ScalarOp};
 
-use super::engine::{Engine, Inputs, Rule, check_size, optimizer};
-use crate::{Param, Result};
+use super::engine::Engine;
+use super::rule::{Inputs, Rule, check_size};
+use super::surface::optimizer;
+use crate::Result;
 
-/// Gradient descent, with PyTorch's momentum and weight decay.
+/// Gradient descent, with PyTorch's momentum. Weight decay is added to the gradient.
 ///
 /// ```
 /// # use cantus::prelude::*;
@@ -17,71 +19,65 @@ use crate::{Param, Result};
 /// # Ok::<(), cantus::Error>(())
 /// ```
 #[must_use]
-pub struct Sgd {
-    engine: Engine,
-    rule: Settings,
-}
+pub struct Sgd(Engine<Descent>);
 
-struct Settings {
-    lr: f64,
-    momentum: f64,
-    nesterov: bool,
-    weight_decay: f64,
-}
+optimizer!(Sgd);
 
 impl Sgd {
-    /// Plain descent with this learning rate.
-    pub fn new(params: impl IntoIterator<Item = Param>, lr: f64) -> Self {
-        Self {
-            engine: Engine::new(params),
-            rule: Settings { lr, momentum: 0.0, nesterov: false, weight_decay: 0.0 },
-        }
-    }
-
     /// How much of the last step's direction is kept. Default: 0.
     pub fn momentum(mut self, momentum: f64) -> Self {
-        self.rule.momentum = momentum;
+        self.0.edit(move |settings| settings.rule.momentum = momentum);
+        self
+    }
+
+    /// The part of each gradient but the first that is kept out of the momentum. Default: 0.
+    pub fn dampening(mut self, dampening: f64) -> Self {
+        self.0.edit(move |settings| settings.rule.dampening = dampening);
         self
     }
 
     /// Whether the momentum is Nesterov's. Default: no.
     pub fn nesterov(mut self, nesterov: bool) -> Self {
-        self.rule.nesterov = nesterov;
-        self
-    }
-
-    /// Adds this multiple of each parameter to its gradient. Default: 0.
-    pub fn weight_decay(mut self, weight_decay: f64) -> Self {
-        self.rule.weight_decay = weight_decay;
+        self.0.edit(move |settings| settings.rule.nesterov = nesterov);
         self
     }
 }
 
-optimizer!(Sgd);
+#[derive(Default)]
+struct Descent {
+    momentum: f64,
+    dampening: f64,
+    nesterov: bool,
+}
 
-impl Rule for Settings {
+impl Rule for Descent {
+    const NAME: &str = "Sgd";
+
     fn check(&self) -> Result<()> {
-        check_size("learning rate", self.lr)?;
         check_size("momentum", self.momentum)?;
-        ensure!(!self.nesterov || self.momentum > 0.0, Argument, "`nesterov` needs a momentum");
-        check_size("weight decay", self.weight_decay)
+        check_size("dampening", self.dampening)?;
+        let plain = self.momentum > 0.0 && self.dampening == 0.0;
+        ensure!(!self.nesterov || plain, Argument, "`nesterov` needs a momentum and no dampening");
+        Ok(())
     }
 
-    fn update(
-        &self,
-        Inputs { param, gradient, state: [velocity, _], .. }: &Inputs,
-    ) -> Result<Vec<Expr>> {
-        let gradient = if self.weight_decay == 0.0 {
-            gradient.clone()
-        } else {
-            gradient + param * self.weight_decay
-        };
+    fn states(&self) -> &'static [&'static str] {
+        if self.momentum == 0.0 { &[] } else { &["momentum_buffer"] }
+    }
+
+    fn update(&self, inputs: &Inputs) -> Result<Vec<Expr>> {
+        let Inputs { param, step, state: [velocity, ..], lr, .. } = inputs;
+        let gradient = inputs.penalized();
         if self.momentum == 0.0 {
-            return Ok(vec![param - gradient * self.lr]);
+            return Ok(vec![param - gradient * *lr]);
         }
-        let velocity = velocity * self.momentum + &gradient;
+        let push = match self.dampening {
+            0.0 => gradient.clone(),
+            part => step.binary(ScalarOp::Eq, 1.0).select(&gradient, &gradient * (1.0 - part)),
+        };
+        let velocity = velocity * self.momentum + push;
         let direction =
             if self.nesterov { gradient + &velocity * self.momentum } else { velocity.clone() };
-        Ok(vec![param - direction * self.lr, velocity])
+        Ok(vec![param - direction * *lr, velocity])
     }
 }

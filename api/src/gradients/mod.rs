@@ -1,14 +1,18 @@
 //! What a reverse pass returns.
 
+mod size;
+
 use std::collections::{BTreeMap, HashSet};
 use std::ops::AddAssign;
 
 use cantus_autograd::LeafId;
-use cantus_runtime::{bail, error};
+use cantus_runtime::error;
+
+pub use size::GradNorm;
 
 use crate::tensor::{composed, op};
 use crate::transform::Tree;
-use crate::{DType, Param, Result, Tensor};
+use crate::{Param, Result, Tensor};
 
 /// The identity that a gradient is filed under.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -57,6 +61,8 @@ pub struct Gradients {
     by_leaf: BTreeMap<LeafId, Tensor>,
     /// For a gradient that only repeats another replica's, whose that is.
     repeats: BTreeMap<LeafId, LeafId>,
+    /// Once a loss scaler has unscaled them: whether all were finite, which a step depends on.
+    finite: Option<Tensor>,
 }
 
 impl Gradients {
@@ -110,26 +116,8 @@ impl Gradients {
         }
     }
 
-    /// The Euclidean norm of all gradients together, as `f64` on the device of the first. The replicas
-    /// of a [`DataParallel`](crate::DataParallel) count once.
-    #[track_caller]
-    pub fn norm(&self) -> Tensor {
-        composed("norm", [], |[]| {
-            let mut counted =
-                self.by_leaf.iter().filter(|(id, _)| !self.repeats.contains_key(id)).peekable();
-            let Some((_, first)) = counted.peek() else {
-                bail!(Argument, "there are no gradients")
-            };
-            let device = first.device()?;
-            let norm = |(_, gradient): (_, &Tensor)| {
-                Ok(gradient.cast(gradient.dtype()?.widened()).norm(..).cast(DType::F64).to(&device))
-            };
-            Ok(Tensor::stack(&counted.map(norm).collect::<Result<Vec<_>>>()?, 0).norm(..))
-        })
-    }
-
     pub(crate) fn from_leaves(leaves: impl IntoIterator<Item = (LeafId, Tensor)>) -> Self {
-        Self { by_leaf: leaves.into_iter().collect(), repeats: BTreeMap::new() }
+        Self { by_leaf: leaves.into_iter().collect(), ..Self::default() }
     }
 
     pub(crate) fn take(&mut self, id: LeafId) -> Option<Tensor> {
@@ -139,6 +127,10 @@ impl Gradients {
     pub(crate) fn insert_replica(&mut self, id: LeafId, first: LeafId, gradient: Tensor) {
         self.by_leaf.insert(id, gradient);
         self.repeats.extend((id != first).then_some((id, first)));
+    }
+
+    pub(crate) fn finite(&self) -> Option<&Tensor> {
+        self.finite.as_ref()
     }
 
     /// Whether each parameter's replicas are all among `updated`, or none is.
@@ -152,6 +144,12 @@ impl AddAssign for Gradients {
     #[track_caller]
     fn add_assign(&mut self, other: Self) {
         self.repeats.extend(other.repeats);
+        self.finite = match (self.finite.take(), other.finite) {
+            (Some(own), Some(other)) => {
+                Some(Tensor::attempt(|| Ok(own.logical_and(&other.to(&own.device()?)))))
+            }
+            (own, other) => own.or(other),
+        };
         for (id, gradient) in other.by_leaf {
             match self.by_leaf.get_mut(&id) {
                 Some(own) => *own += gradient,
@@ -164,6 +162,6 @@ impl AddAssign for Gradients {
 impl Tree for Gradients {
     fn map_tensors(&self, f: &mut dyn FnMut(&Tensor) -> Tensor) -> Self {
         let by_leaf = self.by_leaf.iter().map(|(&id, gradient)| (id, f(gradient))).collect();
-        Self { by_leaf, repeats: self.repeats.clone() }
+        Self { by_leaf, repeats: self.repeats.clone(), finite: self.finite.clone() }
     }
 }

@@ -1,0 +1,81 @@
+//! What an optimizer keeps beside each parameter.
+//!
+//! Steps are counted on the device, so that a skipped one does not count. Parameters of one device
+//! that have always stepped together share a counter, which is split when they first part ways.
+
+use std::collections::hash_map::Entry::{Occupied, Vacant};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use cantus_runtime::op::{Binding, Expr, Program};
+
+use super::rule::Lowered;
+use crate::param::Change;
+use crate::{DType, Param, Result, Tensor};
+
+pub(super) struct Entry {
+    pub param: Param,
+    pub group: usize,
+    pub states: BTreeMap<&'static str, Param>,
+    /// The steps that it has taken, as `f64`. `None` until it has had a gradient.
+    pub counter: Option<Param>,
+}
+
+impl Entry {
+    pub fn new(param: Param, group: usize) -> Self {
+        Self { param, group, states: BTreeMap::new(), counter: None }
+    }
+
+    /// The update of the parameter and its state. It needs its counter from [`count_step`].
+    pub fn change(&mut self, gradient: &Tensor, lowered: &Lowered) -> Result<Change> {
+        let (param, gradient) = (&self.param, gradient.valid()?.value());
+        cantus_autograd::Value::from(param.array()).spec().check("a gradient", &gradient)?;
+        // State that could not be allocated has never been updated, so it can start again.
+        self.states.retain(|_, state| !state.array().has_failed());
+        let mut cells = vec![param.clone()];
+        for &name in lowered.states {
+            if !self.states.contains_key(name) {
+                let creation = (&param.device(), param.dtype().widened());
+                self.states.insert(name, Param::buffer(Tensor::zeros(param.shape(), creation))?);
+            }
+            cells.push(self.states[name].clone());
+        }
+        let mut operands = vec![gradient.array()?.clone()];
+        if let Some(counter) = self.counter.as_ref().filter(|_| lowered.reads_count) {
+            operands.push(counter.stored().broadcast_to(param.shape()).0?.array()?.clone());
+        }
+        Ok(Change { program: lowered.program.clone(), cells, operands })
+    }
+}
+
+/// Gives the entries that are `stepping` counters which no other entry has, and returns the changes
+/// that add one to those.
+pub(super) fn count_step(
+    entries: &mut [Entry],
+    stepping: impl Fn(&Entry) -> bool,
+) -> Result<Vec<Change>> {
+    let resting = entries.iter().filter(|entry| !stepping(entry));
+    let resting: HashSet<_> =
+        resting.filter_map(|entry| Some(entry.counter.as_ref()?.id())).collect();
+    let (next, bindings) = (Expr::variable(0) + 1.0, [Binding::Input(0, DType::F64)]);
+    let program: Arc<Program> = Expr::lower(&[(&next, DType::F64)], &bindings, DType::F64)?.into();
+    let (mut successors, mut changes) = (HashMap::<_, Param>::new(), Vec::new());
+    for entry in entries.iter_mut().filter(|entry| stepping(entry)) {
+        let device = entry.param.device();
+        let old = entry.counter.as_ref().filter(|counter| !counter.array().has_failed());
+        entry.counter = Some(match successors.entry((old.map(Param::id), device.clone())) {
+            Occupied(known) => known.get().clone(),
+            Vacant(unknown) => {
+                let counter = match old {
+                    Some(old) if resting.contains(&old.id()) => old.like(&old.stored())?,
+                    Some(old) => old.clone(),
+                    None => Param::buffer(Tensor::zeros((), (&device, DType::F64)))?,
+                };
+                let cells = vec![counter.clone()];
+                changes.push(Change { program: program.clone(), cells, operands: Vec::new() });
+                unknown.insert(counter).clone()
+            }
+        });
+    }
+    Ok(changes)
+}
