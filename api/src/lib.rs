@@ -74,6 +74,7 @@ pub use tensor::{CustomOp, Tensor};
 #[doc = include_str!("../../docs/derivatives.md")]
 #[doc = include_str!("../../docs/training.md")]
 #[doc = include_str!("../../docs/adding-an-op.md")]
+#[doc = include_str!("../../docs/layers.md")]
 struct Guides;
 
 /// All that a typical program needs: `use cantus::prelude::*;`.

@@ -49,30 +49,55 @@ fn cross_attention_projects_its_source_once() {
 
 #[test]
 fn a_decoding_step_allocates_nothing_of_the_caches_size() -> Result<()> {
-    let device = own_device();
-    let options = AttentionOptions::new().causal(true).rotary(Rotary::new());
-    let layer = MultiheadAttention::new_with(128, 2, options, &device)?;
-    let (x, mut cache) = (Tensor::randn([2, 1, 128], &device), KvCache::new(1024));
-    let buffer = 2 * 1024 * 128 * size_of::<f32>();
-    // Nearly full, so that a copy of the part in use would show too.
-    let past = Tensor::randn([2, 2, 960, 64], &device);
-    drop(cache.append(&past, &past));
-    let growth = |cache: &mut KvCache, steps| {
-        device.synchronize().unwrap();
-        device.reset_peak_memory();
-        let before = device.memory().in_use;
-        // Nothing waits between steps: reuse must not depend on how far the device has come.
-        for _ in 0..steps {
-            no_grad(|| layer.forward_with(&x, Attend::new().cache(cache))).shape().unwrap();
-        }
-        device.synchronize().unwrap();
-        device.memory().peak - before
-    };
-    let grown = growth(&mut cache, 60);
-    assert!(grown < buffer / 8, "{grown} bytes beside buffers of {buffer}");
-    // The same measure does see the copy that a second holder forces.
-    assert!(growth(&mut cache.clone(), 1) >= 2 * buffer);
+    for (heads, dtype) in [(2, DType::F32), (4, DType::F32), (4, DType::BF16)] {
+        let device = own_device();
+        let options = AttentionOptions::new().causal(true).kv_heads(2).rotary(Rotary::new());
+        let layer = MultiheadAttention::new_with(heads * 64, heads, options, (&device, dtype))?;
+        let x = Tensor::randn([2, 1, heads * 64], (&device, dtype));
+        let (mut cache, buffer) = (KvCache::new(1024), 2 * 2 * 1024 * 64 * dtype.size());
+        // Nearly full, so that a copy of the part in use would show too.
+        let past = Tensor::randn([2, 2, 960, 64], (&device, dtype));
+        drop(cache.append(&past, &past));
+        let key = past.narrow(2, 0, 1);
+        let growth = |cache: &mut KvCache, steps| {
+            device.synchronize().unwrap();
+            device.reset_peak_memory();
+            let before = device.memory().in_use;
+            // Nothing waits between steps: reuse must not depend on how far the device has come.
+            for _ in 0..steps {
+                let y = match dtype {
+                    DType::F32 => no_grad(|| layer.forward_with(&x, Attend::new().cache(cache))),
+                    // The attention op widens half operands, so another op reads this cache.
+                    _ => cache.append(&key, &key)[0].select(2, 0).sum_all(),
+                };
+                y.shape().unwrap();
+            }
+            device.synchronize().unwrap();
+            device.memory().peak - before
+        };
+        let grown = growth(&mut cache, 40);
+        assert!(grown < buffer / 8, "{heads} heads of {dtype}: {grown} bytes beside {buffer}");
+        // The same measure does see the copy that a second holder forces.
+        assert!(growth(&mut cache.clone(), 1) >= 2 * buffer);
+    }
     Ok(())
+}
+
+#[test]
+fn a_cache_serves_calls_in_and_out_of_autocast() {
+    let mut layer = decoder(AttentionOptions::new().kv_heads(2).rotary(Rotary::new()));
+    layer.cast_to(DType::F32).unwrap();
+    let x = random(&[2, 4, 16], 2).cast(DType::F32);
+    for dtypes in [[DType::BF16; 2], [DType::BF16, DType::F32], [DType::F32, DType::F16]] {
+        let mut cache = KvCache::new(4);
+        let steps = [0, 1, 2, 3].map(|time| {
+            let call = Attend::new().cache(&mut cache);
+            let y = autocast(dtypes[time % 2], || layer.forward_with(&x.narrow(1, time, 1), call));
+            assert_eq!(y.dtype().unwrap(), dtypes[time % 2]);
+            y.cast(DType::F32)
+        });
+        assert!(values(&(Tensor::cat(&steps, 1) - x.apply(&layer)).abs().amax(..))[0] < 0.02);
+    }
 }
 
 #[test]

@@ -198,3 +198,35 @@ fn a_sequential_is_copied_deeply_and_trains_on_several_devices() -> Result<()> {
     });
     Ok(())
 }
+
+#[test]
+fn every_layer_trains_under_autocast_and_runs_in_half_precision() -> Result<()> {
+    let on = (&Device::cpu(0), &Generator::new(1));
+    let attention = AttentionOptions::new().causal(true).kv_heads(1).rotary(Rotary::new());
+    let mut net = Sequential::new()
+        .then(Embedding::new_with(9, 8, EmbeddingOptions::new().padding_index(0), on)?)
+        .then(Conv1d::new(6, 4, 1, on)?)
+        .then(BatchNorm::new_with(4, BatchNormOptions::new().momentum(None), on)?)
+        .then(ConvTranspose1d::new(4, 4, 1, on)?)
+        .then(GroupNorm::new(2, 4, on)?)
+        .then(MultiheadAttention::new_with(8, 2, attention, on)?)
+        .then(Lstm::new(8, 8, on)?)
+        .then(RmsNorm::new(8, on)?)
+        .then(Gru::new_with(8, 4, RecurrentOptions::new().bidirectional(true), on)?)
+        .then(LayerNorm::new(8, on)?)
+        .then(Linear::new(8, 3, on)?);
+    let tokens = Tensor::randint([5, 6], 0..9, on);
+    let (exact, mixed) = (tokens.apply(&net), autocast(DType::BF16, || tokens.apply(&net)));
+    let [want, got] = [&exact, &mixed].map(|y| y.square().mean_all().backward().unwrap());
+    for (name, param) in net.named_params() {
+        assert_eq!(got.wrt(&param).dtype()?, DType::F32);
+        let error = (got.wrt(&param) - want.wrt(&param)).norm(..) / want.norm();
+        assert!(values(&error)[0] < 0.05, "{name}");
+    }
+    net.cast_to(DType::BF16)?;
+    for y in [mixed, tokens.apply(&net)] {
+        assert_eq!(y.dtype()?, DType::BF16);
+        assert!(values(&((y - &exact).norm(..) / exact.norm(..)))[0] < 0.05);
+    }
+    Ok(())
+}
