@@ -2,9 +2,11 @@
 
 use std::sync::{Arc, LazyLock};
 
+use cantus_runtime::error;
 use parking_lot::Mutex;
 
-use crate::Result;
+use crate::io::{Restore, State, Stateful, values};
+use crate::{Device, Result, Tensor};
 
 static GLOBAL: LazyLock<Generator> = LazyLock::new(|| Generator::new(0));
 
@@ -55,6 +57,19 @@ impl Generator {
             state[1] = state[1].wrapping_add(1);
             reserved
         })
+    }
+}
+
+/// Restoring it also moves its clones, and so `Generator::global()` restores the global one.
+impl Stateful for Generator {
+    fn state(&self) -> Result<State> {
+        values::single(Tensor::new(Self::state(self), &Device::cpu(0)))
+    }
+
+    fn prepare(&mut self, saved: &State) -> Result<Restore<'_>> {
+        let state = <[u64; 2]>::try_from(values::elements(saved, 1)?)
+            .map_err(|_| error!(Shape, "a generator is saved as a seed and a count of draws"))?;
+        Ok(Box::new(move || self.set_state(state)))
     }
 }
 

@@ -30,6 +30,10 @@ pub enum ErrorKind {
     Kernel,
     /// A derivative or transform cannot be computed.
     Autograd,
+    /// A file could not be opened, read or written.
+    Io,
+    /// A file is damaged, or is not in a format that can be read.
+    Format,
 }
 
 /// Why an op failed, with the op, its operands, its device and the line that called it.

@@ -1,5 +1,32 @@
 //! Tensors, modules and training runs on disk.
+//!
+//! | What | Save | Load |
+//! |---|---|---|
+//! | Named tensors | [`save`], [`save_with`], [`save_npz`] | [`load`], or [`Archive`] for some of them |
+//! | One tensor | [`save_npy`] | [`load_npy`] |
+//! | A module | [`save_module`] | [`load_module`], [`load_module_partial`] |
+//! | A training run | [`Checkpoint::save`] | [`Checkpoint::load`] |
+//!
+//! Every save is atomic, and every load into existing state changes all of it or none.
 
+mod archive;
+mod atomic;
+mod checkpoint;
+mod detect;
+mod entry;
+mod failure;
+mod files;
+mod matching;
+mod modules;
+mod npy;
+mod npz;
+mod safetensors;
+mod shards;
 mod state;
+pub(crate) mod values;
 
+pub use archive::Archive;
+pub use checkpoint::Checkpoint;
+pub use files::{Saving, load, load_npy, save, save_npy, save_npz, save_npz_compressed, save_with};
+pub use modules::{Unmatched, Weights, load_module, load_module_partial, save_module, state_of};
 pub use state::{Restore, State, Stateful};

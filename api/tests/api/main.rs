@@ -8,6 +8,7 @@ mod custom;
 mod data;
 mod errors;
 mod fast_paths;
+mod files;
 mod fixtures;
 mod handles;
 mod layers;

@@ -4,6 +4,8 @@
 
 mod buffer;
 mod host;
+mod mapped;
 
 pub use buffer::{Allocator, Buffer};
 pub(crate) use buffer::{BufferSlot, HostData};
+pub use mapped::MappedFile;

@@ -1,0 +1,160 @@
+//! The tensors of a file, or of a set of shards, read only when they are asked for.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use cantus_runtime::{MappedFile, bail, ensure, error};
+
+use super::atomic::folder_of;
+use super::detect::{self, Format};
+use super::entry::Entry;
+use super::failure::{of_tensor, reading, system};
+use super::safetensors::{self, Entries, Metadata};
+use super::{State, npy, npz, shards};
+use crate::tensor::serve;
+use crate::{DType, Device, Result, Tensor};
+
+/// What NumPy calls an array that was given no name.
+const UNNAMED: &str = "arr_0";
+
+/// An open file of tensors. Opening reads only its header; a tensor is copied when it is asked for.
+///
+/// The file is memory-mapped. It may be removed or replaced, as every save of Cantus does, but **no
+/// process may write into it while it is open**. If one has truncated it, later reads fail with an
+/// error; if one does so during a read, the system ends this process with `SIGBUS`.
+///
+/// ```
+/// # use cantus::{io, prelude::*};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("model.safetensors");
+/// io::save(&path, &io::State::from([("bias".into(), Tensor::from([1f32, 2.]))]))?;
+///
+/// let file = io::Archive::open(&path)?;
+/// assert_eq!(file.names().collect::<Vec<_>>(), ["bias"]);
+/// assert_eq!((file.dtype("bias")?, file.shape("bias")?), (DType::F32, &[2][..]));
+/// assert_eq!(file.tensor("bias", &Device::cpu(0))?.to_vec::<f32>()?, [1., 2.]);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+pub struct Archive {
+    path: PathBuf,
+    files: Vec<MappedFile>,
+    /// With the position of each one's file.
+    entries: BTreeMap<String, (usize, Result<Entry>)>,
+    metadata: Metadata,
+}
+
+impl Archive {
+    /// Opens a safetensors file, an index of shards, a folder that holds either, a `.npz` file, or a
+    /// `.npy` file, whose array is called `arr_0`. The contents decide the format, not the name.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        reading(path.as_ref(), || Self::open_plainly(path.as_ref()))
+    }
+
+    /// The names of its tensors, sorted.
+    pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
+    }
+
+    /// The shape of a tensor, without loading it.
+    pub fn shape(&self, name: &str) -> Result<&[usize]> {
+        reading(&self.path, || Ok(&self.entry(name)?.1.description.shape[..]))
+    }
+
+    /// The dtype of a tensor, without loading it.
+    pub fn dtype(&self, name: &str) -> Result<DType> {
+        reading(&self.path, || Ok(self.entry(name)?.1.description.dtype))
+    }
+
+    /// The text that a safetensors file holds beside its tensors.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.metadata
+    }
+
+    /// Loads one tensor. It does not refer to the file afterwards.
+    #[track_caller]
+    pub fn tensor(&self, name: &str, device: &Device) -> Result<Tensor> {
+        serve("load", &[], || reading(&self.path, || self.fetch(name, device)))
+    }
+
+    /// [`open`](Self::open), for callers that put the path in errors themselves.
+    pub(super) fn open_plainly(path: &Path) -> Result<Self> {
+        let (files, entries, metadata) = Default::default();
+        let mut archive = Self { path: path.to_owned(), files, entries, metadata };
+        let chosen = shards::resolve(path)?;
+        archive.add(&chosen).map_err(|error| match chosen.file_name() {
+            Some(name) if chosen != path => error.prefixed(&format!("{}: ", name.display())),
+            _ => error,
+        })?;
+        Ok(archive)
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(super) fn entry(&self, name: &str) -> Result<(&MappedFile, &Entry)> {
+        match self.entries.get(name) {
+            Some((file, Ok(entry))) => Ok((&self.files[*file], entry)),
+            Some((_, Err(error))) => Err(of_tensor(name)(error.clone())),
+            None => bail!(Argument, "it has no tensor {name:?}"),
+        }
+    }
+
+    pub(super) fn fetch(&self, name: &str, device: &Device) -> Result<Tensor> {
+        let (file, entry) = self.entry(name)?;
+        entry.tensor(file.bytes().map_err(system)?, device).map_err(of_tensor(name))
+    }
+
+    /// The tensors whose names start with `prefix`, without it.
+    pub(super) fn fetch_all(&self, prefix: &str, device: &Device) -> Result<State> {
+        let wanted = self.names().filter_map(|name| Some((name, name.strip_prefix(prefix)?)));
+        wanted.map(|(name, short)| Ok((short.to_owned(), self.fetch(name, device)?))).collect()
+    }
+
+    fn add(&mut self, path: &Path) -> Result<()> {
+        let file = detect::map(path)?;
+        let bytes = file.bytes().map_err(system)?;
+        let contents = match detect::format_of(bytes)? {
+            Format::Safetensors => safetensors::parse(bytes)?,
+            Format::Npy => ([(UNNAMED.into(), Ok(npy::parse(bytes)?))].into(), Metadata::new()),
+            Format::Npz => (npz::parse(bytes)?, Metadata::new()),
+            Format::Index => {
+                return shards::parse_index(bytes)?.into_iter().try_for_each(|(shard, names)| {
+                    self.add_shard(&folder_of(path).join(&shard), names)
+                        .map_err(|error| error.prefixed(&format!("shard {shard:?}: ")))
+                });
+            }
+        };
+        self.keep(file, contents);
+        Ok(())
+    }
+
+    fn add_shard(&mut self, path: &Path, names: Vec<String>) -> Result<()> {
+        let file = detect::map(path)?;
+        let bytes = file.bytes().map_err(system)?;
+        let is_safetensors = detect::format_of(bytes)? == Format::Safetensors;
+        ensure!(is_safetensors, Format, "it is not a safetensors file; is it a PyTorch pickle?");
+        let (mut all, metadata) = safetensors::parse(bytes)?;
+        let take = |name: String| {
+            all.remove_entry(&name)
+                .ok_or_else(|| error!(Format, "it lacks {name:?}, which the index puts there"))
+        };
+        let listed = names.into_iter().map(take).collect::<Result<_>>()?;
+        self.keep(file, (listed, metadata));
+        Ok(())
+    }
+
+    fn keep(&mut self, file: MappedFile, (entries, metadata): (Entries, Metadata)) {
+        let position = self.files.len();
+        self.files.push(file);
+        self.entries.extend(entries.into_iter().map(|(name, entry)| (name, (position, entry))));
+        self.metadata.extend(metadata);
+    }
+}
+
+impl fmt::Debug for Archive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Archive({} tensors in {})", self.entries.len(), self.path.display())
+    }
+}

@@ -1,0 +1,220 @@
+//! A whole training run in one safetensors file. `docs/files.md` specifies the layout, and every
+//! version of it that has been released must stay readable.
+
+use std::collections::BTreeMap;
+use std::io::{Seek, Write};
+use std::path::Path;
+
+use cantus_runtime::{bail, ensure, error};
+use serde_json::json;
+
+use super::failure::{reading, system};
+use super::files::{saving, settle};
+use super::matching::{Matching, Stored};
+use super::safetensors::{Contents, Metadata, tag};
+use super::{Archive, State, Stateful, atomic, state_of};
+use crate::tensor::serve;
+use crate::{DType, Device, Module, Result};
+
+const VERSION: u64 = 1;
+const VERSION_KEY: &str = "cantus.checkpoint";
+const PARTS_KEY: &str = "cantus.parts";
+const CHECKSUM_KEY: &str = "cantus.crc32";
+
+/// The models and other parts of a training run, by name, to be saved or restored together.
+///
+/// ```
+/// # use cantus::{io, prelude::*};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("run.safetensors");
+/// let model = nn::Linear::new(2, 2, &Device::cpu(0))?;
+/// let mut step = 700usize;
+/// io::Checkpoint::new().model("model", &model).part("step", &mut step).save(&path)?;
+///
+/// let mut resumed = 0usize;
+/// io::Checkpoint::new().model("model", &model).part("step", &mut resumed).load(&path)?;
+/// assert_eq!(resumed, 700);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[derive(Default)]
+#[must_use = "a checkpoint does nothing until it is saved or loaded"]
+pub struct Checkpoint<'a> {
+    models: Vec<(String, &'a dyn Module)>,
+    parts: Vec<(String, &'a mut dyn Stateful)>,
+}
+
+impl<'a> Checkpoint<'a> {
+    /// One with no parts.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds the parameters and buffers of a module, which must have some.
+    pub fn model(mut self, name: impl Into<String>, model: &'a dyn Module) -> Self {
+        self.models.push((name.into(), model));
+        self
+    }
+
+    /// Adds an optimizer, a schedule, a loss scaler, a loader, a [`Generator`](crate::Generator), or a
+    /// number, list, text, tensor or [`State`] of your own. Only loading changes it.
+    pub fn part(mut self, name: impl Into<String>, part: &'a mut dyn Stateful) -> Self {
+        self.parts.push((name.into(), part));
+        self
+    }
+
+    /// Writes all parts to one file, atomically. The same state gives the same bytes.
+    ///
+    /// It fails, and leaves the old file, if a tensor has failed or a skipped optimizer step has not been
+    /// reported yet.
+    #[track_caller]
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        saving(path.as_ref(), || {
+            let parts = json!(self.kinds()?).to_string();
+            let tensors = self.tensors()?;
+            settle(&tensors)?;
+            let contents = Contents::new(&tensors);
+            let header = |checksum: &str| {
+                let version = VERSION.to_string();
+                let fields =
+                    [(VERSION_KEY, &*version), (PARTS_KEY, &parts), (CHECKSUM_KEY, checksum)];
+                contents
+                    .header(&Metadata::from(fields.map(|(key, text)| (key.into(), text.into()))))
+            };
+            atomic::replace(path.as_ref(), |sink| {
+                // The checksum is known only after the data, and takes the place of these digits.
+                sink.write_all(&header("00000000")?).map_err(system)?;
+                let mut sums = BTreeMap::new();
+                contents.write_data(sink, |name, bytes| {
+                    sums.insert(name, crc32fast::hash(bytes));
+                })?;
+                let mut checksum = Checksum::new(&parts);
+                for (name, sum) in sums {
+                    checksum.add(name, tensors[name].dtype()?, tensors[name].shape()?, sum)?;
+                }
+                let header = header(&checksum.finish())?;
+                sink.rewind().and_then(|()| sink.write_all(&header)).map_err(system)
+            })
+        })
+    }
+
+    /// Restores all parts or, on `Err`, none. The file must hold exactly these parts.
+    #[track_caller]
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        serve("load", &[], || reading(path.as_ref(), || self.restore(path.as_ref(), true)))
+    }
+
+    /// [`load`](Self::load), but the file may hold other parts too: for taking a model out of a run.
+    #[track_caller]
+    pub fn load_only(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        serve("load", &[], || reading(path.as_ref(), || self.restore(path.as_ref(), false)))
+    }
+
+    fn kinds(&self) -> Result<BTreeMap<String, &'static str>> {
+        let models = self.models.iter().map(|(name, _)| (name, "model"));
+        let mut kinds = BTreeMap::new();
+        for (name, kind) in models.chain(self.parts.iter().map(|(name, _)| (name, "part"))) {
+            let usable = !name.is_empty() && !name.contains('/');
+            ensure!(usable, Argument, "a part's name cannot be empty or contain '/': {name:?}");
+            let is_new = kinds.insert(name.clone(), kind).is_none();
+            ensure!(is_new, Argument, "two parts are both named {name:?}");
+        }
+        ensure!(!kinds.is_empty(), Argument, "the checkpoint was given no models or parts");
+        Ok(kinds)
+    }
+
+    fn tensors(&self) -> Result<State> {
+        let models = self.models.iter().map(|(name, model)| (name, state_of(*model)));
+        let parts = self.parts.iter().map(|(name, part)| (name, part.state()));
+        let mut all = State::new();
+        for (part, state) in models.chain(parts) {
+            let state = state.map_err(|error| error.prefixed(&format!("{part:?}: ")))?;
+            all.extend(state.into_iter().map(|(name, tensor)| (format!("{part}/{name}"), tensor)));
+        }
+        Ok(all)
+    }
+
+    fn restore(&mut self, path: &Path, whole: bool) -> Result<()> {
+        let own = self.kinds()?;
+        let archive = Archive::open_plainly(path)?;
+        let saved = verify(&archive)?;
+        let mut matching = Matching::new(Stored::File(&archive));
+        let is_saved = |name: &String| saved.get(name).is_some_and(|kind| kind == own[name]);
+        for (name, kind) in own.iter().filter(|(name, _)| !is_saved(name)) {
+            matching.object(error!(Argument, "there is no {kind} {name:?} among {saved:?}"));
+        }
+        for (name, kind) in saved.iter().filter(|(name, _)| whole && !own.contains_key(*name)) {
+            let advice = "add it, or use `load_only`";
+            matching
+                .object(error!(Argument, "the saved {kind} {name:?} is not asked for; {advice}"));
+        }
+        for (name, model) in self.models.iter().filter(|(name, _)| is_saved(name)) {
+            let added = matching.add(&format!("{name}/"), *model);
+            added.map_err(|error| error.prefixed(&format!("{name:?}: ")))?;
+        }
+        let mut restores = Vec::new();
+        for (name, part) in self.parts.iter_mut().filter(|(name, _)| is_saved(name)) {
+            match part.prepare(&archive.fetch_all(&format!("{name}/"), &Device::cpu(0))?) {
+                Ok(restore) => restores.push(restore),
+                Err(error) => matching.object(error.prefixed(&format!("part {name:?}: "))),
+            }
+        }
+        matching.check(true)?;
+        // The models' commit is the last thing that can fail.
+        matching.commit()?;
+        restores.into_iter().for_each(|restore| restore());
+        Ok(())
+    }
+}
+
+pub(super) fn is_checkpoint(archive: &Archive) -> bool {
+    archive.metadata().contains_key(VERSION_KEY)
+}
+
+/// Checks the version and the checksum, and gives the kind of each part.
+fn verify(archive: &Archive) -> Result<BTreeMap<String, String>> {
+    ensure!(is_checkpoint(archive), Format, "it is not a checkpoint; `load_module` loads weights");
+    let field = |key: &str| {
+        archive.metadata().get(key).ok_or_else(|| error!(Format, "it is damaged: it lacks {key:?}"))
+    };
+    let version = field(VERSION_KEY)?;
+    match version.parse() {
+        Ok(VERSION) => {}
+        Ok(newer) if newer > VERSION => bail!(
+            Format,
+            "it is a checkpoint of version {newer}, and this Cantus reads up to {VERSION}; upgrade it"
+        ),
+        _ => bail!(Format, "it is damaged: {version:?} is not a checkpoint version"),
+    }
+    let parts = field(PARTS_KEY)?;
+    let mut checksum = Checksum::new(parts);
+    for name in archive.names() {
+        let (file, entry) = archive.entry(name)?;
+        let sum = crc32fast::hash(&file.bytes().map_err(system)?[entry.range.clone()]);
+        checksum.add(name, entry.description.dtype, &entry.description.shape, sum)?;
+    }
+    let intact = checksum.finish() == *field(CHECKSUM_KEY)?;
+    ensure!(intact, Format, "it is damaged or was edited: the checksum does not match");
+    serde_json::from_str(parts).map_err(|cause| error!(Format, "its parts are invalid: {cause}"))
+}
+
+/// It covers the contents and not their places in the file, so it survives a copy by another library.
+struct Checksum(crc32fast::Hasher);
+
+impl Checksum {
+    fn new(parts: &str) -> Self {
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(format!("{parts}\n").as_bytes());
+        Self(hasher)
+    }
+
+    /// Tensors must come in the order of their names.
+    fn add(&mut self, name: &str, dtype: DType, shape: &[usize], data: u32) -> Result<()> {
+        let line = format!("{name} {} {} {data:08x}\n", tag(dtype)?, json!(shape));
+        self.0.update(line.as_bytes());
+        Ok(())
+    }
+
+    fn finish(self) -> String {
+        format!("{:08x}", self.0.finalize())
+    }
+}

@@ -1,0 +1,72 @@
+//! Opening a file, and telling from its first bytes what it is.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use cantus_runtime::{MappedFile, bail, ensure};
+
+use super::failure::system;
+use super::npy;
+use crate::Result;
+
+/// The formats that can be read.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Format {
+    Safetensors,
+    Index,
+    Npy,
+    Npz,
+}
+
+pub(super) const PICKLE: &str = "it is a PyTorch or Python pickle, which only Python can read; \
+    convert it there with `safetensors.torch.save_file(torch.load(path), new_path)`";
+
+/// Files that are often mistaken for weights, by their first bytes.
+const OTHERS: &[(&[u8], &str)] = &[
+    (b"version https://git-lfs", "it is a Git LFS pointer; fetch the data with `git lfs pull`"),
+    (b"<", "it is an HTML page, as a failed download leaves behind; download the file again"),
+    (b"GGUF", "it is a GGUF file; use the model's safetensors files"),
+    (b"\x89HDF", "it is an HDF5 file; use the model's safetensors files"),
+    (b"\x1f\x8b", "it is compressed with gzip; unpack it first"),
+    (b"\xff\xfe", "it is UTF-16 text; save an index as UTF-8"),
+    (b"\xfe\xff", "it is UTF-16 text; save an index as UTF-8"),
+    (b"\x80", PICKLE),
+];
+
+pub(super) fn map(path: &Path) -> Result<MappedFile> {
+    // Opening a pipe would wait for a writer.
+    let is_file = fs::metadata(path).map_err(system)?.is_file();
+    ensure!(is_file, Io, "it is a folder, a pipe or a device, not a file");
+    File::open(path).and_then(MappedFile::new).map_err(system)
+}
+
+/// `bytes` without the byte order mark that Windows editors add.
+pub(super) fn without_mark(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
+pub(super) fn format_of(bytes: &[u8]) -> Result<Format> {
+    ensure!(!bytes.is_empty(), Format, "it is empty");
+    ensure!(bytes.len() >= 8, Format, "it has only {} bytes; is it truncated?", bytes.len());
+    let text = without_mark(bytes).trim_ascii_start();
+    let opens_header = bytes.get(8) == Some(&b'{');
+    let is_small = bytes[4..8] == [0; 4];
+    // A safetensors file starts with a length, whose low bytes may spell any of the other signatures.
+    if is_small && opens_header {
+        return Ok(Format::Safetensors);
+    }
+    if bytes.starts_with(npy::MAGIC) {
+        return Ok(Format::Npy);
+    }
+    if bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"PK\x05\x06") {
+        return Ok(Format::Npz);
+    }
+    if text.starts_with(b"{") && !is_small {
+        return Ok(Format::Index);
+    }
+    match OTHERS.iter().find(|(signature, _)| text.starts_with(signature)) {
+        Some((_, what)) if !opens_header => bail!(Format, "{what}"),
+        _ if is_small || opens_header => Ok(Format::Safetensors),
+        _ => bail!(Format, "it is not a safetensors file or index, a .npy file or a .npz file"),
+    }
+}

@@ -1,0 +1,28 @@
+//! Wording the errors of files.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use cantus_runtime::error;
+
+use crate::{Error, Result};
+
+/// An error of the operating system.
+pub(super) fn system(cause: impl Display) -> Error {
+    error!(Io, "{cause}")
+}
+
+/// Runs `body`, and names `path` in its error.
+pub(super) fn reading<T>(path: &Path, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    body().map_err(|error| error.prefixed(&format!("cannot load {}: ", path.display())))
+}
+
+/// Runs `body`, and names `path` in its error.
+pub(super) fn writing<T>(path: &Path, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    body().map_err(|error| error.prefixed(&format!("cannot save {}: ", path.display())))
+}
+
+/// Puts a tensor's name in an error.
+pub(super) fn of_tensor(name: &str) -> impl Fn(Error) -> Error {
+    move |error| error.prefixed(&format!("tensor {name:?}: "))
+}

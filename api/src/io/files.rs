@@ -1,0 +1,166 @@
+//! Saving and loading whole files of tensors.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use cantus_runtime::{bail, ensure};
+
+use super::failure::{of_tensor, reading, writing};
+use super::safetensors::{Contents, Metadata};
+use super::{Archive, State, atomic, npy, npz, shards};
+use crate::tensor::serve;
+use crate::{Device, Result, Tensor};
+
+/// The options of [`save_with`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Saving {
+    metadata: Metadata,
+    shard_size: Option<u64>,
+}
+
+impl Saving {
+    /// One file, without metadata.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a text that [`Archive::metadata`] gives back.
+    pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.metadata.insert(key.into(), value.into());
+        self
+    }
+
+    /// Writes shards of at most this much data, and an index, as Hugging Face does. A larger tensor
+    /// gets a shard to itself.
+    pub fn shard_size(mut self, bytes: u64) -> Self {
+        self.shard_size = Some(bytes);
+        self
+    }
+}
+
+/// Loads every tensor of a file or folder that [`Archive::open`] takes.
+///
+/// ```
+/// # use cantus::{io, prelude::*};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("ids.safetensors");
+/// io::save(&path, &io::State::from([("ids".into(), Tensor::from([4, 2]))]))?;
+/// assert_eq!(io::load(&path, &Device::cpu(0))?["ids"].to_vec::<i32>()?, [4, 2]);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[track_caller]
+pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<State> {
+    let path = path.as_ref();
+    serve("load", &[], || reading(path, || Archive::open_plainly(path)?.fetch_all("", device)))
+}
+
+/// Loads a `.npy` file, or any other file that holds exactly one tensor.
+///
+/// ```
+/// # use cantus::{io, prelude::*};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("x.npy");
+/// io::save_npy(&path, &Tensor::from([[1f32], [2.]]))?;
+/// assert_eq!(io::load_npy(&path, &Device::cpu(0))?.shape()?, [2, 1]);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[track_caller]
+pub fn load_npy(path: impl AsRef<Path>, device: &Device) -> Result<Tensor> {
+    let only = || {
+        let archive = Archive::open_plainly(path.as_ref())?;
+        match archive.names().collect::<Vec<_>>()[..] {
+            [name] => archive.fetch(name, device),
+            ref names => bail!(Format, "it holds {} tensors, not one; use `load`", names.len()),
+        }
+    };
+    serve("load_npy", &[], || reading(path.as_ref(), only))
+}
+
+/// Saves tensors as a safetensors file, under any name but those of NumPy's formats.
+///
+/// Like every save it waits for the tensors' devices, fails if a tensor has failed or a skipped
+/// optimizer step has not been reported yet, and on `Err` leaves the old file as it was.
+#[track_caller]
+pub fn save(path: impl AsRef<Path>, tensors: &State) -> Result<()> {
+    save_with(path, tensors, Saving::new())
+}
+
+/// [`save`], with options.
+///
+/// ```
+/// # use cantus::{io, prelude::*};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let folder = folder.path();
+/// let model = nn::Linear::new(16, 16, &Device::cpu(0))?;
+/// let options = io::Saving::new().metadata("format", "pt").shard_size(1024);
+/// io::save_with(folder.join("model.safetensors"), &io::state_of(&model)?, options)?;
+/// assert!(folder.join("model-00002-of-00002.safetensors").exists());
+/// io::load_module(folder, &model)?;
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[track_caller]
+pub fn save_with(path: impl AsRef<Path>, tensors: &State, options: Saving) -> Result<()> {
+    let path = path.as_ref();
+    saving(path, || {
+        let is_numpy = |kind| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(kind));
+        ensure!(
+            !["npy", "npz"].into_iter().any(is_numpy),
+            Argument,
+            "NumPy could not read safetensors under this name; use `save_npy` or `save_npz`"
+        );
+        settle(tensors)?;
+        let Saving { metadata, shard_size } = &options;
+        match shard_size {
+            Some(limit) => shards::write(path, tensors, metadata, *limit),
+            None => atomic::replace(path, |sink| Contents::new(tensors).write(sink, metadata)),
+        }
+    })
+}
+
+/// Saves a tensor for `numpy.load`, under exactly this name.
+#[track_caller]
+pub fn save_npy(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
+    saving(path.as_ref(), || {
+        tensor.device()?.synchronize()?;
+        atomic::replace(path.as_ref(), |sink| npy::write(sink, tensor))
+    })
+}
+
+/// Saves tensors as `numpy.savez` does, under exactly this name.
+#[track_caller]
+pub fn save_npz(path: impl AsRef<Path>, tensors: &State) -> Result<()> {
+    save_zip(path.as_ref(), tensors, false)
+}
+
+/// Saves tensors as `numpy.savez_compressed` does, under exactly this name.
+#[track_caller]
+pub fn save_npz_compressed(path: impl AsRef<Path>, tensors: &State) -> Result<()> {
+    save_zip(path.as_ref(), tensors, true)
+}
+
+#[track_caller]
+fn save_zip(path: &Path, tensors: &State, compressed: bool) -> Result<()> {
+    saving(path, || {
+        settle(tensors)?;
+        atomic::replace(path, |sink| npz::write(sink, tensors, compressed))
+    })
+}
+
+/// Runs a save, and names its path and the user's line in an error.
+#[track_caller]
+pub(super) fn saving(path: &Path, body: impl FnOnce() -> Result<()>) -> Result<()> {
+    serve("save", &[], || writing(path, body))
+}
+
+/// Waits for the devices of `tensors`, which is what brings a skipped update to light.
+pub(super) fn settle(tensors: &State) -> Result<()> {
+    let mut seen = HashSet::new();
+    for (name, tensor) in tensors {
+        let device = tensor.device().map_err(of_tensor(name))?;
+        if seen.insert(device.to_string()) {
+            device.synchronize()?;
+        }
+    }
+    Ok(())
+}

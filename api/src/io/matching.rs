@@ -1,0 +1,194 @@
+//! Pairing stored tensors with the cells of modules, and changing all of those cells or none.
+
+use std::collections::{BTreeSet, HashMap};
+
+use cantus_runtime::{ensure, error};
+
+use super::failure::of_tensor;
+use super::{Archive, State, Unmatched};
+use crate::{DType, Device, Error, ErrorKind, Module, Param, Result, Tensor};
+
+/// One value of a module: under several names if it is tied, in several places if it is replicated.
+#[derive(Default)]
+pub(super) struct Cell {
+    pub names: Vec<String>,
+    replicas: Vec<Param>,
+}
+
+impl Cell {
+    pub fn first(&self) -> &Param {
+        &self.replicas[0]
+    }
+}
+
+pub(super) fn cells_of(module: &(impl Module + ?Sized)) -> Result<Vec<Cell>> {
+    let (mut cells, mut clash) = (Vec::<Cell>::new(), None);
+    let (mut by_origin, mut by_name) = (HashMap::new(), HashMap::new());
+    module.visit("", &mut |name, param| {
+        let position = *by_origin.entry(param.origin()).or_insert_with(|| {
+            cells.push(Cell::default());
+            cells.len() - 1
+        });
+        let cell = &mut cells[position];
+        match by_name.insert(name.to_owned(), position) {
+            None => cell.names.push(name.to_owned()),
+            Some(earlier) if earlier != position => clash = Some(name.to_owned()),
+            Some(_) => {}
+        }
+        if cell.replicas.iter().all(|replica| replica.id() != param.id()) {
+            cell.replicas.push(param.clone());
+        }
+    });
+    if let Some(name) = clash {
+        return Err(error!(Argument, "two different parameters are both named {name:?}"));
+    }
+    ensure!(
+        !cells.is_empty(),
+        Argument,
+        "the module has no parameters or buffers; a number or a generator is a checkpoint's `part`"
+    );
+    Ok(cells)
+}
+
+/// Tensors that may not have been read yet.
+#[derive(Clone, Copy)]
+pub(super) enum Stored<'a> {
+    File(&'a Archive),
+    Memory(&'a State),
+}
+
+impl<'a> Stored<'a> {
+    fn names(self) -> Vec<&'a str> {
+        match self {
+            Self::File(file) => file.names().collect(),
+            Self::Memory(state) => state.keys().map(String::as_str).collect(),
+        }
+    }
+
+    fn describe(self, name: &str) -> Result<(DType, &'a [usize])> {
+        match self {
+            Self::File(file) => {
+                let description = &file.entry(name)?.1.description;
+                Ok((description.dtype, &description.shape))
+            }
+            Self::Memory(state) => {
+                let tensor = state[name].valid().map_err(of_tensor(name))?;
+                Ok((tensor.dtype(), tensor.shape()))
+            }
+        }
+    }
+
+    /// The value that `param` would get, once it is known not to have failed.
+    fn value_for(self, name: &str, param: &Param) -> Result<Tensor> {
+        let value = match self {
+            Self::File(file) => file.fetch(name, &param.device())?,
+            Self::Memory(state) => state[name].detach().to(&param.device()),
+        };
+        let value = value.cast(param.dtype());
+        value.wait().map(|()| value).map_err(of_tensor(name))
+    }
+}
+
+/// A load in the making. Nothing changes before [`commit`](Self::commit).
+pub(super) struct Matching<'a> {
+    stored: Stored<'a>,
+    /// With only the names that are stored.
+    found: Vec<Cell>,
+    unmatched: Unmatched,
+    misfits: Vec<Error>,
+}
+
+impl<'a> Matching<'a> {
+    pub fn new(stored: Stored<'a>) -> Self {
+        Self { stored, found: Vec::new(), unmatched: Unmatched::default(), misfits: Vec::new() }
+    }
+
+    /// Pairs `module` with the tensors whose names start with `prefix`.
+    pub fn add(&mut self, prefix: &str, module: &(impl Module + ?Sized)) -> Result<()> {
+        let mut left: BTreeSet<&str> =
+            self.stored.names().into_iter().filter(|name| name.starts_with(prefix)).collect();
+        for mut cell in cells_of(module)? {
+            cell.names.iter_mut().for_each(|name| name.insert_str(0, prefix));
+            let first = cell.names[0].clone();
+            cell.names.retain(|name| left.remove(name.as_str()));
+            for name in &cell.names {
+                self.misfits.extend(self.check_fit(name, cell.first()).err());
+            }
+            match cell.names.is_empty() {
+                true => self.unmatched.missing.push(first),
+                false => self.found.push(cell),
+            }
+        }
+        self.unmatched.unexpected.extend(left.into_iter().map(str::to_owned));
+        Ok(())
+    }
+
+    /// Adds a problem from elsewhere to those that [`check`](Self::check) reports.
+    pub fn object(&mut self, problem: Error) {
+        self.misfits.push(problem);
+    }
+
+    /// Fails with every problem that names and shapes show.
+    pub fn check(&self, strict: bool) -> Result<Unmatched> {
+        let Unmatched { missing, unexpected } = &self.unmatched;
+        let lenient = !strict && !self.found.is_empty();
+        if self.misfits.is_empty() && (lenient || missing.is_empty() && unexpected.is_empty()) {
+            return Ok(self.unmatched.clone());
+        }
+        let mut text = "the saved tensors do not fit, and nothing was loaded:".to_owned();
+        for (what, names) in [("missing", missing), ("unexpected", unexpected)] {
+            if !names.is_empty() {
+                text += &format!("\n  {what}: {names:?}");
+            }
+        }
+        text.extend(self.misfits.iter().map(|misfit| format!("\n  {misfit}")));
+        Err(Error::new(self.misfits.first().map_or(ErrorKind::Argument, Error::kind), text))
+    }
+
+    /// Reads the values, sets all cells or none, and waits for the outcome.
+    pub fn commit(self) -> Result<()> {
+        // A verdict is reported only once, perhaps to another thread. This flag shares the fate of the
+        // other cells, and tells it to anybody.
+        let (cpu, mut changes) = (Device::cpu(0), Vec::new());
+        let done = Param::buffer(Tensor::new(false, &cpu))?;
+        for cell in &self.found {
+            let value = self.value_of(cell)?;
+            for replica in &cell.replicas {
+                changes
+                    .push(replica.replacement(&value.to(&replica.device()).cast(replica.dtype()))?);
+            }
+        }
+        changes.push(done.replacement(&Tensor::new(true, &cpu))?);
+        Param::commit(changes, None)?.report()?;
+        let done = Tensor::of(done.array().into()).item()?;
+        ensure!(done, Device, "the parameters could not be updated; `synchronize` was told why");
+        Ok(())
+    }
+
+    fn check_fit(&self, name: &str, param: &Param) -> Result<()> {
+        let ((dtype, shape), (own_dtype, own_shape)) =
+            (self.stored.describe(name)?, (param.dtype(), param.shape()));
+        let converts = dtype.is_inexact() && dtype.category() == own_dtype.category();
+        let kind = match () {
+            () if shape != own_shape => ErrorKind::Shape,
+            () if dtype != own_dtype && !converts => ErrorKind::DType,
+            () => return Ok(()),
+        };
+        let (saved, own) = (format!("{dtype}{shape:?}"), format!("{own_dtype}{own_shape:?}"));
+        Err(Error::new(kind, format!("{name:?} is saved as {saved}, but the module has {own}")))
+    }
+
+    fn value_of(&self, cell: &Cell) -> Result<Tensor> {
+        let (name, param) = (&cell.names[0], cell.first());
+        let value = self.stored.value_for(name, param)?;
+        for other in cell.names[1..].iter().filter(|_| param.device().0.has_data()) {
+            let twin = self.stored.value_for(other, param)?;
+            ensure!(
+                value.read().wait()?.as_bytes() == twin.read().wait()?.as_bytes(),
+                Argument,
+                "{name:?} and {other:?} are tied in the module, but their saved values differ"
+            );
+        }
+        Ok(value)
+    }
+}

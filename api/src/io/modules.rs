@@ -1,0 +1,133 @@
+//! Saving a module's parameters and buffers, and loading them by name.
+
+use std::path::{Path, PathBuf};
+
+use cantus_runtime::ensure;
+
+use super::failure::reading;
+use super::files::saving;
+use super::matching::{Matching, Stored, cells_of};
+use super::{Archive, State, checkpoint, save};
+use crate::tensor::serve;
+use crate::{Module, Result, Tensor};
+
+/// Where [`load_module`] finds values: a path, a `&Archive` or a `&State`.
+pub struct Weights<'a>(Source<'a>);
+
+enum Source<'a> {
+    Path(PathBuf),
+    Open(Stored<'a>),
+}
+
+macro_rules! paths {
+    ($($type:ty),*) => {$(
+        impl From<$type> for Weights<'_> {
+            fn from(path: $type) -> Self {
+                Self(Source::Path(path.into()))
+            }
+        }
+    )*};
+}
+
+paths!(&str, String, &String, &Path, PathBuf, &PathBuf);
+
+impl<'a> From<&'a Archive> for Weights<'a> {
+    fn from(archive: &'a Archive) -> Self {
+        Self(Source::Open(Stored::File(archive)))
+    }
+}
+
+impl<'a> From<&'a State> for Weights<'a> {
+    fn from(state: &'a State) -> Self {
+        Self(Source::Open(Stored::Memory(state)))
+    }
+}
+
+/// The names that [`load_module_partial`] found on one side only.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Unmatched {
+    /// Parameters and buffers that kept their values.
+    pub missing: Vec<String>,
+    /// Stored tensors that the module has no place for.
+    pub unexpected: Vec<String>,
+}
+
+/// The current values of a module's parameters and buffers, without gradients. A tied one is there
+/// once, under its first name, and so are the replicas of one.
+///
+/// ```
+/// # use cantus::{io, prelude::*};
+/// let state = io::state_of(&nn::Linear::new(2, 3, &Device::cpu(0))?)?;
+/// assert_eq!(state.keys().collect::<Vec<_>>(), ["bias", "weight"]);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+pub fn state_of(module: &(impl Module + ?Sized)) -> Result<State> {
+    let cells = cells_of(module)?.into_iter();
+    Ok(cells.map(|cell| (cell.names[0].clone(), Tensor::of(cell.first().array().into()))).collect())
+}
+
+/// [`save`]s the [`state_of`] a module.
+#[track_caller]
+pub fn save_module(path: impl AsRef<Path>, module: &(impl Module + ?Sized)) -> Result<()> {
+    saving(path.as_ref(), || cells_of(module).map(drop))?;
+    save(path, &state_of(module)?)
+}
+
+/// Gives every parameter and buffer its stored value, on its own device and in its own floating-point
+/// dtype. The parameters stay the same cells, so an optimizer may be made before or after.
+///
+/// An error lists all the names that are missing, unexpected or do not fit, and nothing has changed.
+///
+/// ```
+/// # use cantus::{io, prelude::*};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("layer.safetensors");
+/// let cpu = Device::cpu(0);
+/// io::save_module(&path, &nn::Linear::new(2, 3, &cpu)?)?;
+/// io::load_module(&path, &nn::Linear::new(2, 3, &cpu)?)?;
+/// assert!(io::load_module(&path, &nn::Linear::new(2, 4, &cpu)?).is_err());
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[track_caller]
+pub fn load_module<'a>(
+    weights: impl Into<Weights<'a>>,
+    module: &(impl Module + ?Sized),
+) -> Result<()> {
+    load(weights.into(), module, true).map(drop)
+}
+
+/// [`load_module`], but names that only one side has are returned. It is still an error if a value does
+/// not fit, or if no name matches at all.
+///
+/// ```
+/// # use cantus::{io, prelude::*};
+/// let layer = nn::Linear::new(2, 1, &Device::cpu(0))?;
+/// let state = io::State::from([("bias".into(), Tensor::from([0.5f32]))]);
+/// assert_eq!(io::load_module_partial(&state, &layer)?.missing, ["weight"]);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[track_caller]
+pub fn load_module_partial<'a>(
+    weights: impl Into<Weights<'a>>,
+    module: &(impl Module + ?Sized),
+) -> Result<Unmatched> {
+    load(weights.into(), module, false)
+}
+
+#[track_caller]
+fn load(weights: Weights, module: &(impl Module + ?Sized), strict: bool) -> Result<Unmatched> {
+    let fill = |stored: Stored| {
+        let is_checkpoint = matches!(stored, Stored::File(file) if checkpoint::is_checkpoint(file));
+        ensure!(!is_checkpoint, Argument, "it is a checkpoint; use `Checkpoint::load_only`");
+        let mut matching = Matching::new(stored);
+        matching.add("", module)?;
+        let unmatched = matching.check(strict)?;
+        matching.commit().map(|()| unmatched)
+    };
+    serve("load_module", &[], || match weights.0 {
+        Source::Path(path) => reading(&path, || fill(Stored::File(&Archive::open_plainly(&path)?))),
+        Source::Open(stored @ Stored::File(file)) => reading(file.path(), || fill(stored)),
+        Source::Open(stored) => fill(stored),
+    })
+}

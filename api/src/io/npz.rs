@@ -1,0 +1,100 @@
+//! NumPy's `.npz` format: a zip file of `.npy` files.
+
+use std::io::{Cursor, Seek, Write};
+use std::ops::Range;
+
+use cantus_runtime::{bail, ensure, error};
+use flate2::bufread::DeflateDecoder;
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, DateTime, ZipArchive, ZipWriter};
+
+use super::entry::{Entry, Zipped};
+use super::failure::{of_tensor, system};
+use super::safetensors::Entries;
+use super::{State, detect, npy};
+use crate::Result;
+
+/// No deflate stream expands further.
+const MAX_RATIO: u64 = 1032;
+
+pub(super) fn parse(file: &[u8]) -> Result<Entries> {
+    let damaged = |cause| error!(Format, "it is a truncated or damaged zip file: {cause}");
+    let mut zip = ZipArchive::new(Cursor::new(file)).map_err(damaged)?;
+    let is_pickle = zip.file_names().any(|name| name.ends_with("/data.pkl"));
+    ensure!(!is_pickle, Format, "{}", detect::PICKLE);
+    let listed = count_members(file, zip.central_directory_start());
+    ensure!(listed == zip.len(), Format, "its list of members is damaged or repeats a name");
+    let (mut entries, mut ranges) = (Entries::new(), Vec::new());
+    for position in 0..zip.len() {
+        let member = zip.by_index_raw(position).map_err(damaged)?;
+        // Archivers add folders, and the one of macOS a shadow of each file.
+        if member.is_dir() && member.size() == 0 || member.name().starts_with("__MACOSX/") {
+            continue;
+        }
+        let name = member.name().strip_suffix(".npy").unwrap_or(member.name());
+        let start = member.data_start().unwrap_or(u64::MAX);
+        let end = start.saturating_add(member.compressed_size());
+        ensure!(end <= file.len() as u64, Format, "{name:?} reaches past the end of the file");
+        let (range, crc32) = (start as usize..end as usize, member.crc32());
+        ranges.push(range.clone());
+        let entry = match member.compression() {
+            _ if member.encrypted() => Err(error!(Format, "it is encrypted")),
+            method @ (CompressionMethod::Stored | CompressionMethod::Deflated) => {
+                let deflated = method == CompressionMethod::Deflated;
+                describe(file, range, member.size(), Zipped { deflated, crc32 })
+            }
+            _ => Err(error!(Format, "it is compressed by another method than deflate")),
+        };
+        ensure!(
+            entries.insert(name.to_owned(), entry).is_none(),
+            Format,
+            "{name:?} is there twice"
+        );
+    }
+    // Members that share their data would multiply the file's size without bound.
+    ranges.sort_by_key(|range| (range.start, range.end));
+    ensure!(ranges.is_sorted_by(|a, b| a.end <= b.start), Format, "its members overlap");
+    Ok(entries)
+}
+
+/// The records in the central directory. `ZipArchive` trusts the stated count and merges equal names,
+/// and either would lose an array without a word.
+fn count_members(file: &[u8], start: u64) -> usize {
+    let (mut at, mut count) = (start as usize, 0);
+    while let Some(record) = file.get(at..).and_then(<[u8]>::first_chunk::<46>)
+        && record.starts_with(b"PK\x01\x02")
+    {
+        let length = |at: usize| usize::from(u16::from_le_bytes([record[at], record[at + 1]]));
+        at += record.len() + length(28) + length(30) + length(32);
+        count += 1;
+    }
+    count
+}
+
+fn describe(file: &[u8], range: Range<usize>, size: u64, zipped: Zipped) -> Result<Entry> {
+    let (bytes, stored) = (&file[range.clone()], range.len() as u64);
+    let (description, header) = match zipped.deflated {
+        true if size / MAX_RATIO <= stored => npy::read_header(DeflateDecoder::new(bytes), size)?,
+        false if size == stored => npy::read_header(bytes, size)?,
+        _ => bail!(Format, "it claims {size} bytes, which its {stored} bytes cannot hold"),
+    };
+    Ok(Entry { description, range, header, zipped: Some(zipped) })
+}
+
+pub(super) fn write(sink: impl Write + Seek, state: &State, compressed: bool) -> Result<()> {
+    let method = if compressed { CompressionMethod::Deflated } else { CompressionMethod::Stored };
+    // Always zip64, as NumPy writes it.
+    let options = SimpleFileOptions::default()
+        .compression_method(method)
+        .last_modified_time(DateTime::default())
+        .large_file(true);
+    let mut zip = ZipWriter::new(sink);
+    for (name, tensor) in state {
+        let member = format!("{name}.npy");
+        let fits = member.len() < u16::MAX.into() && !name.contains('\0');
+        ensure!(fits && !name.starts_with("__MACOSX/"), Argument, "{name:?} cannot name a member");
+        zip.start_file(member, options).map_err(system)?;
+        npy::write(&mut zip, tensor).map_err(of_tensor(name))?;
+    }
+    zip.finish().map(drop).map_err(system)
+}

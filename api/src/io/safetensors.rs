@@ -1,0 +1,179 @@
+//! The safetensors format: the length of a JSON header, that header, and the tensors' bytes.
+//!
+//! The `safetensors` crate orders metadata at random, lets a repeated name through, and cannot patch a
+//! checksum into a header, so the header is read and written here.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::Write;
+use std::ops::Range;
+
+use cantus_runtime::{bail, ensure, error};
+use serde::de::{Deserialize, Deserializer, Error as _, MapAccess, Visitor};
+use serde_json::{Value, json};
+
+use super::entry::{Description, Entry, little_endian};
+use super::failure::{of_tensor, system};
+use crate::{DType, Result, Tensor};
+
+/// The text that a file holds beside its tensors.
+pub(super) type Metadata = BTreeMap<String, String>;
+
+/// A file's arrays by name. One of an unsupported type is an error only for those who ask for it.
+pub(super) type Entries = BTreeMap<String, Result<Entry>>;
+
+const METADATA: &str = "__metadata__";
+/// The format's own limit.
+const MAX_HEADER: usize = 100_000_000;
+
+/// The format's name for `dtype`.
+pub(super) fn tag(dtype: DType) -> Result<String> {
+    ensure!(dtype != DType::C128, DType, "safetensors has no c128; cast it, or use `save_npz`");
+    Ok(dtype.name().to_ascii_uppercase())
+}
+
+/// A JSON object in which no key repeats.
+struct Object(BTreeMap<String, Value>);
+
+impl<'de> Deserialize<'de> for Object {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(BTreeMap::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Object {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some((key, value)) = map.next_entry::<String, Value>()? {
+            if self.0.contains_key(&key) {
+                return Err(A::Error::custom(format!("the name {key:?} is there twice")));
+            }
+            self.0.insert(key, value);
+        }
+        Ok(self)
+    }
+}
+
+pub(super) fn parse(file: &[u8]) -> Result<(Entries, Metadata)> {
+    let Some((length, rest)) = file.split_first_chunk() else { bail!(Format, "it is truncated") };
+    let (length, present) = (u64::from_le_bytes(*length), rest.len());
+    ensure!(
+        length <= present as u64,
+        Format,
+        "it is truncated or damaged: its header claims {length} bytes, and only {present} follow"
+    );
+    let (header, data) = rest.split_at(length as usize);
+    ensure!(header.len() <= MAX_HEADER, Format, "its header is over {MAX_HEADER} bytes");
+    let Object(mut fields) = serde_json::from_slice(header)
+        .map_err(|cause| error!(Format, "its safetensors header is invalid: {cause}"))?;
+    let metadata: Option<Metadata> =
+        serde_json::from_value(fields.remove(METADATA).unwrap_or_default())
+            .map_err(|cause| error!(Format, "its metadata is invalid: {cause}"))?;
+
+    let mut placed = Vec::new();
+    for (name, field) in fields {
+        let (range, description) = describe(&field).map_err(of_tensor(&name))?;
+        placed.push((range, name, description));
+    }
+    placed.sort_by_key(|(range, ..)| (range.start, range.end));
+    let (start, mut end, mut entries) = (file.len() - data.len(), 0, Entries::new());
+    for (range, name, description) in placed {
+        ensure!(range.start >= end, Format, "tensor {name:?} overlaps the one before it");
+        ensure!(range.start == end, Format, "there is a gap before tensor {name:?}");
+        end = range.end;
+        ensure!(
+            end <= data.len(),
+            Format,
+            "it is truncated: tensor {name:?} ends at byte {end} of the data, which has {}",
+            data.len()
+        );
+        let range = start + range.start..start + end;
+        let entry = |description| Entry { description, range, header: 0, zipped: None };
+        entries.insert(name, description.map(entry));
+    }
+    ensure!(end == data.len(), Format, "{} stray bytes follow its tensors", data.len() - end);
+    Ok((entries, metadata.unwrap_or_default()))
+}
+
+fn describe(field: &Value) -> Result<(Range<usize>, Result<Description>)> {
+    let sizes = |key: &str| {
+        Vec::<usize>::deserialize(&field[key])
+            .map_err(|cause| error!(Format, "its {key:?} is invalid: {cause}"))
+    };
+    let Some(stated) = field["dtype"].as_str() else { bail!(Format, "it has no \"dtype\"") };
+    let (shape, offsets) = (sizes("shape")?, sizes("data_offsets")?);
+    let range = match offsets[..] {
+        [start, end] if start <= end => start..end,
+        _ => bail!(Format, "its \"data_offsets\" are not a start and an end"),
+    };
+    let known = DType::ALL.iter().find(|&&dtype| tag(dtype).is_ok_and(|tag| tag == stated));
+    let Some(&dtype) = known else {
+        return Ok((range, Err(error!(Format, "Cantus has no dtype for {stated:?}"))));
+    };
+    let description = Description { dtype, shape, big_endian: false, column_major: false };
+    description.check_bytes(range.len() as u64)?;
+    Ok((range, Ok(description)))
+}
+
+/// Tensors in the order of a file: the widest dtypes first, so that every one is aligned.
+pub(super) struct Contents<'a>(Vec<(&'a str, &'a Tensor)>);
+
+impl<'a> Contents<'a> {
+    pub fn new(tensors: impl IntoIterator<Item = (&'a String, &'a Tensor)>) -> Self {
+        let mut list: Vec<_> =
+            tensors.into_iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
+        let width = |tensor: &Tensor| tensor.dtype().map_or(0, DType::size);
+        list.sort_by_key(|&(name, tensor)| (std::cmp::Reverse(width(tensor)), name));
+        Self(list)
+    }
+
+    /// All that comes before the data.
+    pub fn header(&self, metadata: &Metadata) -> Result<Vec<u8>> {
+        // Written as text, because the order of a `json!` object depends on serde_json's features.
+        let mut fields = Vec::new();
+        if !metadata.is_empty() {
+            fields.push(format!("\"{METADATA}\":{}", json!(metadata)));
+        }
+        let mut end = 0usize;
+        for &(name, tensor) in &self.0 {
+            ensure!(name != METADATA, Argument, "safetensors reserves the name {METADATA:?}");
+            let (tensor, start) = (tensor.valid()?, end);
+            let tag = tag(tensor.dtype()).map_err(of_tensor(name))?;
+            end = end.saturating_add(tensor.numel() * tensor.dtype().size());
+            fields.push(format!(
+                r#"{}:{{"dtype":"{tag}","shape":{},"data_offsets":[{start},{end}]}}"#,
+                json!(name),
+                json!(tensor.shape())
+            ));
+        }
+        let mut text = format!("{{{}}}", fields.join(",")).into_bytes();
+        text.resize(text.len().next_multiple_of(8), b' ');
+        ensure!(text.len() <= MAX_HEADER, Argument, "its header would be over {MAX_HEADER} bytes");
+        Ok([&(text.len() as u64).to_le_bytes(), &text[..]].concat())
+    }
+
+    /// Writes the data and shows it to `observe`. One tensor at a time is on the host.
+    pub fn write_data(
+        &self,
+        sink: &mut impl Write,
+        mut observe: impl FnMut(&'a str, &[u8]),
+    ) -> Result<()> {
+        for &(name, tensor) in &self.0 {
+            let data = tensor.read().wait().map_err(of_tensor(name))?;
+            let bytes = little_endian(&data);
+            observe(name, &bytes);
+            sink.write_all(&bytes).map_err(system)?;
+        }
+        Ok(())
+    }
+
+    pub fn write(&self, sink: &mut impl Write, metadata: &Metadata) -> Result<()> {
+        sink.write_all(&self.header(metadata)?).map_err(system)?;
+        self.write_data(sink, |_, _| ())
+    }
+}
