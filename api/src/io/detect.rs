@@ -49,7 +49,9 @@ pub(super) fn format_of(bytes: &[u8]) -> Result<Format> {
     ensure!(!bytes.is_empty(), Format, "it is empty");
     ensure!(bytes.len() >= 8, Format, "it has only {} bytes; is it truncated?", bytes.len());
     let text = without_mark(bytes).trim_ascii_start();
-    let opens_header = bytes.get(8) == Some(&b'{');
+    let is_text =
+        bytes[..8].iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
+    let opens_header = !is_text && bytes.get(8) == Some(&b'{');
     let is_small = bytes[4..8] == [0; 4];
     // A safetensors file starts with a length, whose low bytes may spell any of the other signatures.
     if is_small && opens_header {

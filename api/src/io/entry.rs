@@ -5,7 +5,7 @@ use std::io::Read;
 use std::ops::Range;
 
 use bytemuck::checked;
-use cantus_runtime::{checked_len, ensure, error, with_element};
+use cantus_runtime::{checked_len, ensure, error, prefer_huge_pages, with_element};
 use flate2::bufread::DeflateDecoder;
 
 use crate::{DType, Data, Device, Element, Result, Tensor};
@@ -115,6 +115,7 @@ impl Entry {
         }
         let (bytes, mut values) = (&bytes[self.header..], Vec::new());
         reserve(&mut values, bytes.len() / size_of::<T>())?;
+        prefer_huge_pages(values.spare_capacity_mut());
         self.description.append(bytes, &mut values);
         Ok(values)
     }

@@ -192,3 +192,36 @@ impl<'a> Matching<'a> {
         Ok(value)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::io::{load_module, state_of};
+
+    /// Visits all its parameters under one name.
+    struct Replicas(Vec<Param>);
+
+    impl Module for Replicas {
+        fn visit(&self, _: &str, visitor: &mut dyn FnMut(&str, &Param)) {
+            self.0.iter().for_each(|param| visitor("weight", param));
+        }
+
+        fn visit_mut(&mut self, visitor: &mut dyn FnMut(&mut Param)) {
+            self.0.iter_mut().for_each(visitor);
+        }
+
+        fn set_training(&mut self, _: bool) {}
+    }
+
+    #[test]
+    fn replicas_are_saved_once_and_all_loaded() -> Result<()> {
+        let first = Param::new(Tensor::from(1f32))?;
+        let module = Replicas(vec![first.replica_on(&Device::cpu(1))?, first]);
+        assert_eq!(state_of(&module)?.len(), 1);
+        load_module(&State::from([("weight".into(), Tensor::from(2f32))]), &module)?;
+        for replica in &module.0 {
+            assert_eq!(replica.tensor().item::<f32>()?, 2.0);
+        }
+        Ok(())
+    }
+}

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::mem::MaybeUninit;
 
 use memmap2::Mmap;
 
@@ -27,5 +28,22 @@ impl MappedFile {
             return Err(io::Error::other("the file was truncated after it was opened"));
         }
         Ok(&self.map)
+    }
+}
+
+/// Asks for huge pages behind the room that a map is about to be copied into. Faulting in small ones
+/// takes longer than the copy.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+pub fn prefer_huge_pages<T>(room: &mut [MaybeUninit<T>]) {
+    #[cfg(target_os = "linux")]
+    {
+        const HUGE_PAGE: usize = 2 << 20;
+        let start = room.as_mut_ptr().cast::<u8>();
+        let skipped = start.align_offset(HUGE_PAGE);
+        let bytes = size_of_val(room).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+        if bytes > 0 {
+            // SAFETY: the range is page-aligned and inside `room`, and the advice changes no contents.
+            unsafe { libc::madvise(start.add(skipped).cast(), bytes, libc::MADV_HUGEPAGE) };
+        }
     }
 }

@@ -8,4 +8,4 @@ mod mapped;
 
 pub use buffer::{Allocator, Buffer};
 pub(crate) use buffer::{BufferSlot, HostData};
-pub use mapped::MappedFile;
+pub use mapped::{MappedFile, prefer_huge_pages};

@@ -11,6 +11,7 @@ use crate::fixtures::{Mlp, batch, own_device, values, weights};
 
 struct Run {
     model: Mlp,
+    optimizer: Box<dyn Optimizer>,
     generator: Generator,
     step: usize,
     losses: Vec<f64>,
@@ -24,17 +25,17 @@ impl Run {
         let (model, generator) = (Mlp::new(&own_device()), Generator::new(u64::MAX));
         let (step, losses, note, extras) = Default::default();
         let last = Tensor::zeros((), &model.params()[0].device());
-        Self { model, generator, step, losses, note, last, extras }
+        let optimizer = Box::new(optim::AdamW::new(model.params(), 0.1));
+        Self { model, optimizer, generator, step, losses, note, last, extras }
     }
 
     fn train(&mut self, steps: usize) {
         let device = self.model.params()[0].device();
-        let mut optimizer = optim::Sgd::new(self.model.params(), 0.1);
         for _ in 0..steps {
             let [_, labels] = batch(5, self.step as u64, &device);
             let x = Tensor::randn([5, 4], (&device, DType::F64, &self.generator));
             self.last = self.model.loss([&x, &labels]);
-            optimizer.step(&self.last.backward().unwrap()).unwrap();
+            self.optimizer.step(&self.last.backward().unwrap()).unwrap();
             self.losses.push(self.last.item().unwrap());
             self.extras.insert(format!("x/{}", self.step), x);
             self.note.push('é');
@@ -45,6 +46,7 @@ impl Run {
     fn checkpoint(&mut self) -> Checkpoint<'_> {
         Checkpoint::new()
             .model("model", &self.model)
+            .part("optimizer", &mut self.optimizer)
             .part("generator", &mut self.generator)
             .part("step", &mut self.step)
             .part("losses", &mut self.losses)
@@ -123,8 +125,7 @@ fn a_skipped_step_or_a_failed_tensor_is_reported_and_the_old_file_stays() {
     run.train(1);
     let device = run.model.params()[0].device();
     let [x, labels] = batch(5, 0, &device);
-    let mut optimizer = optim::Sgd::new(run.model.params(), 0.1);
-    optimizer.step(&run.model.loss([&x, &(labels + 9)]).backward().unwrap()).unwrap();
+    run.optimizer.step(&run.model.loss([&x, &(labels + 9)]).backward().unwrap()).unwrap();
     assert_fails(run.checkpoint().save(&path), &["cannot save", "skipped"]);
 
     let good = std::mem::replace(&mut run.last, failing_later(&device));

@@ -143,6 +143,7 @@ fn other_kinds_of_file_are_named() {
     assert_rejected("version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS");
     assert_rejected("\n<!DOCTYPE html><title>404</title>", "HTML");
     assert_rejected(r#"{"n_layer": 12}"#, "weight_map");
+    assert_rejected("```json\n{}", "not a safetensors file");
     assert_rejected("x,y\n1,2\n3,4\n", "not a safetensors file");
     assert_eq!(assert_fails(load(Folder::new().at("none")), &["none"]).kind(), ErrorKind::Io);
 }
