@@ -45,8 +45,8 @@ impl Backend for Cpu {
             Op::ArgSort { axis, descending } => {
                 sort::run(*axis, *descending, inputs[0], output, scratch)?;
             }
-            Op::Matmul => matmul::run(inputs, output, scratch)?,
-            Op::Conv(conv) => conv::run(conv, inputs, output, scratch)?,
+            Op::Matmul => matmul::run(inputs, output, scratch, &|_| {})?,
+            Op::Conv(conv) => conv::run(conv, inputs, output, scratch, &|_| {})?,
             Op::Pool(pooling, window) => pool::run(*pooling, window, inputs, output, scratch)?,
             Op::Gather(axis) => gather::run(*axis, inputs[0], inputs[1], output)?,
             Op::Scatter(write, axis) => scatter::run(*write, *axis, inputs, output, scratch)?,

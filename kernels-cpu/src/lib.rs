@@ -10,6 +10,7 @@ mod conv;
 mod copy;
 mod custom;
 mod fill;
+mod finish;
 mod fused;
 mod gather;
 mod map;

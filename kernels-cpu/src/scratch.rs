@@ -3,7 +3,7 @@
 //! What grows with the input comes from the device's allocator, so that running out is an error.
 //! Buffers of bounded size come from a workspace that each thread keeps.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 
 use cantus_runtime::op::{Program, ScalarOp};
 use cantus_runtime::{Allocator, Buffer, DType, Layout, Result, Shape, View};
@@ -130,17 +130,18 @@ pub fn all_widened(
 struct CacheLine([u8; 64]);
 
 thread_local! {
-    static WORKSPACE: Cell<Vec<CacheLine>> = const { Cell::new(Vec::new()) };
+    /// A stack, since a kernel that holds a workspace may call another.
+    static WORKSPACES: RefCell<Vec<Vec<CacheLine>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Lends `body` `bytes` of initialised memory, aligned to a cache line.
 #[inline]
 pub fn with_workspace<R>(bytes: usize, body: impl FnOnce(Ptr) -> R) -> R {
-    let mut lines = WORKSPACE.take();
+    let mut lines = WORKSPACES.with_borrow_mut(Vec::pop).unwrap_or_default();
     if size_of_val(&lines[..]) < bytes {
         lines = vec![CacheLine([0; 64]); bytes.div_ceil(64)];
     }
     let result = body(Ptr::new(lines.as_mut_ptr()));
-    WORKSPACE.set(lines);
+    WORKSPACES.with_borrow_mut(|stack| stack.push(lines));
     result
 }

@@ -2,6 +2,7 @@
 //!
 //! Loops are plain Rust, compiled twice on x86-64: for the baseline, and for AVX2 with FMA. Elsewhere
 //! the baseline has vectors already. Both copies do the same arithmetic, so they give the same bits.
+//! Matrix products are the exception: each instruction set sums them in its own order.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 

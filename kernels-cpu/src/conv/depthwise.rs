@@ -24,17 +24,21 @@ impl<T: Number + Element> Problem<'_, T> {
             _ => (self.images * self.groups, slab_cost),
         };
         parallel::split(count, cost, 1, &|range| {
-            let line = &mut [T::ZERO; LINE];
+            let (line, mut reporter) = (&mut [T::ZERO; LINE], self.reporter());
             for item in range {
                 // SAFETY: items write disjoint parts of the result, and only read the other two.
                 unsafe {
                     match form {
-                        ConvForm::Output => self.slab_output(item, line),
+                        ConvForm::Output => {
+                            self.slab_output(item, line);
+                            reporter.report(self.outputs(item, &(0..self.positions)));
+                        }
                         ConvForm::Input => self.slab_input(item, line),
                         ConvForm::Weight => self.channel_weight(item, line),
                     }
                 }
             }
+            reporter.flush();
         });
     }
 

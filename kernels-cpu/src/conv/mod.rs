@@ -15,6 +15,7 @@ use cantus_runtime::op::{Conv, ConvForm, Window};
 use cantus_runtime::{Allocator, Element, Result};
 
 use crate::copy;
+use crate::finish::{Finished, Reporter, report_all};
 use crate::number::{Number, with_float};
 use crate::scratch::{Temporary, widened};
 use crate::strided::{Ptr, Strided, Word};
@@ -28,11 +29,27 @@ pub fn run(
     inputs: &[Strided],
     output: Strided,
     scratch: &'static Allocator,
+    finished: Finished,
 ) -> Result<()> {
     if inputs.iter().any(|input| input.len() == 0) {
         copy::fill(Word::default().source(), output);
-        return Ok(());
+    } else if conv.form == ConvForm::Output && !output.dtype.is_half() {
+        return convolve(conv, inputs, output, scratch, finished);
+    } else {
+        convolve(conv, inputs, output, scratch, &|_| {})?;
     }
+    report_all(output, finished);
+    Ok(())
+}
+
+/// Only the output form calls `finished`.
+fn convolve(
+    conv: &Conv,
+    inputs: &[Strided],
+    output: Strided,
+    scratch: &'static Allocator,
+    finished: Finished,
+) -> Result<()> {
     widened(inputs, output, scratch, &|inputs, output| {
         let copies =
             [Temporary::packing(inputs[0], scratch)?, Temporary::packing(inputs[1], scratch)?];
@@ -42,7 +59,7 @@ pub fn run(
             ConvForm::Input => [output, b, a],
             ConvForm::Weight => [a, output, b],
         };
-        with_float!(output.dtype, T => Problem::<T>::new(conv, tensors, scratch).solve(conv.form))
+        with_float!(output.dtype, T => Problem::<T>::new(conv, tensors, scratch, finished).solve(conv.form))
     })
 }
 
@@ -51,7 +68,7 @@ struct Problem<'a, T> {
     window: &'a Window,
     x: Ptr,
     w: Ptr,
-    y: Ptr,
+    y: Strided<'a>,
     images: usize,
     groups: usize,
     /// The channels of one group.
@@ -62,17 +79,23 @@ struct Problem<'a, T> {
     positions: usize,
     taps: usize,
     scratch: &'static Allocator,
+    finished: Finished<'a>,
     element: PhantomData<T>,
 }
 
 impl<'a, T: Number + Element> Problem<'a, T> {
-    fn new(conv: &'a Conv, [x, w, y]: [Strided; 3], scratch: &'static Allocator) -> Self {
+    fn new(
+        conv: &'a Conv,
+        [x, w, y]: [Strided<'a>; 3],
+        scratch: &'static Allocator,
+        finished: Finished<'a>,
+    ) -> Self {
         let Conv { window, groups, .. } = conv;
         Self {
             window,
             x: x.at,
             w: w.at,
-            y: y.at,
+            y,
             images: x.shape[0],
             groups: *groups,
             ins: w.shape[1],
@@ -81,6 +104,7 @@ impl<'a, T: Number + Element> Problem<'a, T> {
             positions: window.output[0] * window.output[1],
             taps: window.kernel[0] * window.kernel[1],
             scratch,
+            finished,
             element: PhantomData,
         }
     }
@@ -97,12 +121,16 @@ impl<'a, T: Number + Element> Problem<'a, T> {
         }
     }
 
+    fn reporter(&self) -> Reporter<'a> {
+        Reporter::new(self.y, self.finished)
+    }
+
     /// The start of a plane of `x`. A slab is one group of one image, and they count through both.
     fn x_plane(&self, slab: usize, channel: usize) -> Ptr {
         self.x.skip((slab * self.ins + channel) * self.area * size_of::<T>())
     }
 
     fn y_plane(&self, slab: usize, channel: usize) -> Ptr {
-        self.y.skip((slab * self.outs + channel) * self.positions * size_of::<T>())
+        self.y.at.skip((slab * self.outs + channel) * self.positions * size_of::<T>())
     }
 }

@@ -31,7 +31,7 @@ impl<T: Number + Element> Problem<'_, T> {
         let block = self.block(self.ins, wanted_tasks().div_ceil(slabs));
         let blocks = self.positions.div_ceil(block);
         parallel::try_split(slabs * blocks, self.cost(self.ins, block), 1, &|tasks| {
-            let buffer = self.buffer(self.ins, block)?;
+            let (buffer, mut reporter) = (self.buffer(self.ins, block)?, self.reporter());
             for task in tasks {
                 let (slab, start) = (task / blocks, task % blocks * block);
                 let positions = start..self.positions.min(start + block);
@@ -41,7 +41,9 @@ impl<T: Number + Element> Problem<'_, T> {
                     let b = self.unfold(slab, &channels, &positions, buffer.at());
                     Product { c: self.outputs(slab, &positions), a, b, adds: false }.run(T::DTYPE);
                 }
+                reporter.report(self.outputs(slab, &positions));
             }
+            reporter.flush();
             Ok(())
         })
     }
@@ -187,7 +189,7 @@ impl<T: Number + Element> Problem<'_, T> {
             .with_cols(channels.start * self.taps..channels.end * self.taps)
     }
 
-    fn outputs(&self, slab: usize, positions: &Range<usize>) -> Matrix {
+    pub(super) fn outputs(&self, slab: usize, positions: &Range<usize>) -> Matrix {
         Matrix::dense::<T>(self.y_plane(slab, 0), self.outs, self.positions, self.positions)
             .with_cols(positions.clone())
     }

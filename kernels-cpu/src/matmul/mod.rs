@@ -3,10 +3,13 @@
 //! Threads take whole matrices of the batch if there are enough, and else blocks of the output. The
 //! inner axis is never divided, so each element is summed by one thread.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod product;
 
 use cantus_runtime::{Allocator, Result};
 
+use crate::finish::{Finished, Reporter, report_all};
 use crate::scratch::widened;
 use crate::strided::{Strided, Word, axes_of};
 use crate::walk::Walk;
@@ -22,18 +25,28 @@ const BLOCK_ALIGN: [usize; 2] = [6, 16];
 /// A block of this cost is long enough to repay packing its operands again.
 const LONG_BLOCK: usize = 1 << 25;
 
-pub fn run(inputs: &[Strided], output: Strided, scratch: &'static Allocator) -> Result<()> {
+pub fn run(
+    inputs: &[Strided],
+    output: Strided,
+    scratch: &'static Allocator,
+    finished: Finished,
+) -> Result<()> {
     if inputs[0].len() == 0 {
         copy::fill(Word::default().source(), output);
+    } else if output.dtype.is_half() {
+        widened(inputs, output, scratch, &|inputs, output| {
+            multiply([output, inputs[0], inputs[1]], &|_| {});
+            Ok(())
+        })?;
+    } else {
+        multiply([output, inputs[0], inputs[1]], finished);
         return Ok(());
     }
-    widened(inputs, output, scratch, &|inputs, output| {
-        multiply([output, inputs[0], inputs[1]]);
-        Ok(())
-    })
+    report_all(output, finished);
+    Ok(())
 }
 
-fn multiply(tensors: [Strided; 3]) {
+fn multiply(tensors: [Strided; 3], finished: Finished) {
     let (dtype, leading) = (tensors[0].dtype, tensors[0].shape.len() - 2);
     let [mut c, mut a, b] = tensors.map(|tensor| Matrix {
         at: tensor.at,
@@ -58,6 +71,7 @@ fn multiply(tensors: [Strided; 3]) {
     let [height, width] = block_shape(c, batch.len(), each);
     let (down, across) = (c.rows.div_ceil(height), c.cols.div_ceil(width));
     parallel::split(batch.len() * down * across, each.div_ceil(down * across), 1, &|blocks| {
+        let mut reporter = Reporter::new(tensors[0], finished);
         for block in blocks {
             let [to, from_a, from_b] = batch.offsets(block / (down * across));
             let (top, left) = (block / across % down * height, block % across * width);
@@ -70,9 +84,15 @@ fn multiply(tensors: [Strided; 3]) {
                 b: Matrix { at: b.at.step(from_b), ..b }.with_cols(cols),
                 adds: false,
             };
+            let mut reported = 0;
+            let mut done = |rows| {
+                reporter.report(product.c.with_rows(std::mem::replace(&mut reported, rows)..rows));
+            };
             // SAFETY: these are parts of the three tensors, and blocks of the output are disjoint.
-            unsafe { product.run(dtype) };
+            unsafe { product.run_reporting(dtype, &mut done) };
+            done(product.c.rows);
         }
+        reporter.flush();
     });
 }
 

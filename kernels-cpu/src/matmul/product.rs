@@ -64,6 +64,21 @@ impl Product {
     /// caller's alone.
     pub unsafe fn run(self, dtype: DType) {
         // SAFETY: the caller's promise.
+        unsafe { self.run_reporting(dtype, &mut |_| {}) }
+    }
+
+    /// The same, and may tell `done` on the way how many leading rows are final.
+    ///
+    /// # Safety
+    /// That of [`run`](Self::run).
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    pub unsafe fn run_reporting(self, dtype: DType, done: &mut dyn FnMut(usize)) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the caller's promise.
+        if dtype == DType::F32 && unsafe { super::avx2::run(self, done) } {
+            return;
+        }
+        // SAFETY: the caller's promise.
         unsafe {
             match dtype {
                 DType::F32 => self.inexact::<f32>(),

@@ -43,16 +43,20 @@ fn check(rng: &mut Rng, window: Window, sizes: [usize; 4], dtype: DType) {
 
 #[test]
 fn convolves_with_any_window_and_groups() {
-    let rng = &mut Rng(16);
-    for dtype in dtypes(DType::is_float) {
-        for _ in 0..120 {
-            let (window, sizes) = (random_window(rng), [0; 4].map(|_| rng.pick(&[1, 1, 2, 3, 5])));
-            check(rng, window, sizes, dtype);
-        }
-        for sizes in [[0, 1, 2, 2], [2, 1, 0, 2], [2, 1, 2, 0]] {
-            let window = random_window(rng);
-            check(rng, window, sizes, dtype);
-        }
+    for (seed, dtype) in (16..).zip(dtypes(DType::is_float)) {
+        check_windows(seed, dtype);
+    }
+}
+
+pub fn check_windows(seed: u64, dtype: DType) {
+    let rng = &mut Rng(seed);
+    for _ in 0..120 {
+        let (window, sizes) = (random_window(rng), [0; 4].map(|_| rng.pick(&[1, 1, 2, 3, 5])));
+        check(rng, window, sizes, dtype);
+    }
+    for sizes in [[0, 1, 2, 2], [2, 1, 0, 2], [2, 1, 2, 0]] {
+        let window = random_window(rng);
+        check(rng, window, sizes, dtype);
     }
 }
 

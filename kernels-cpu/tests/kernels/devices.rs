@@ -1,13 +1,19 @@
 //! What must not change a value: timing, other devices, and the instruction set.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cantus_runtime::op::{Conv, ConvForm, Distribution, Fill, Reduction, ScalarOp, Window, Write};
 use cantus_runtime::{Array, DType, Device, ErrorKind, Op, View};
 
-use crate::accuracy;
 use crate::sample::*;
 use crate::scalar_ops::{apply, check_every_op};
+use crate::{accuracy, conv, matmul};
+
+/// Held while products are compared by their bits, which depend on the instruction set.
+static INSTRUCTIONS: Mutex<()> = Mutex::new(());
+
+/// How many results at the start of the workload are products.
+const PRODUCTS: usize = 3;
 
 /// Queues large ops whose rounding depends on the order of their sums.
 fn workload(device: Device) -> Vec<Array> {
@@ -29,9 +35,10 @@ fn workload(device: Device) -> Vec<Array> {
     };
     let conv = Conv { form: ConvForm::Weight, window, groups: 1 };
     let mut results = vec![
-        apply(ScalarOp::Tanh, &[&turned]),
         submit(Op::Matmul, &[&x, &turned]),
+        submit(Op::Matmul, &[&normal(&[2, 500]), &x]),
         submit(Op::Conv(Arc::new(conv)), &[&images, &images]),
+        apply(ScalarOp::Tanh, &[&turned]),
         submit(Op::Scatter(Write::Add, 0), &[&x, &index, &x]),
     ];
     results.extend((1..4).map(|axes| submit(Op::Reduce(Reduction::Sum, axes), &[&x])));
@@ -44,6 +51,7 @@ fn bytes(arrays: &[Array]) -> Vec<Vec<u8>> {
 
 #[test]
 fn devices_that_compute_at_once_give_the_same_bits() {
+    let _fixed = INSTRUCTIONS.lock();
     let (expected, devices) = (bytes(&workload(device())), [0; 4].map(|_| new_device()));
     for count in [1, 1, 2, 2, 4, 4] {
         let queued: Vec<_> = devices[..count].iter().copied().map(workload).collect();
@@ -51,19 +59,22 @@ fn devices_that_compute_at_once_give_the_same_bits() {
     }
 }
 
-/// The switch is global, which is harmless to other tests for the very reason that this one checks.
+/// The switch is global, which is harmless to other tests: their products are exact in any order.
 #[test]
-fn the_portable_loops_give_the_same_bits() {
+fn the_portable_loops_give_the_same_bits_except_in_products() {
+    let _fixed = INSTRUCTIONS.lock();
     let arguments = accuracy::arguments();
     let x = Array::from_vec(arguments.clone(), &[arguments.len()], device()).unwrap();
     let functions = || accuracy::BOUNDS.map(|(op, ..)| apply(op, &[&x]));
     let (sums, expected) = (bytes(&workload(device())), functions().each_ref().map(values));
     cantus_cpu::force_portable(true);
-    assert!(bytes(&workload(device())) == sums);
+    assert!(bytes(&workload(device()))[PRODUCTS..] == sums[PRODUCTS..]);
     for (found, expected) in functions().iter().zip(&expected) {
         assert_identical(found, expected, "portable");
     }
     check_every_op(24);
+    matmul::check_edges(28);
+    conv::check_windows(29, DType::F32);
     cantus_cpu::force_portable(false);
 }
 

@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use cantus_runtime::{Array, DType, ErrorKind, Op, Scalar, View, bf16};
+use cantus_runtime::{Array, DType, ErrorKind, Op, Scalar, Span, View, bf16};
 
 use crate::sample::*;
 
@@ -88,5 +88,49 @@ fn a_few_rows_times_a_transpose() {
         let values = (0..131 * 301).map(|at| b.at(&[at % 301, at / 301])).collect();
         let array = b.array.view(&View::Permute(vec![1, 0].into())).unwrap();
         assert_product(&a, &Sample { array, values }, [m, 131, 301]);
+    }
+}
+
+/// A matrix with dense rows or dense columns, which lie `gap` elements further apart than they must.
+fn laid_out(rng: &mut Rng, [rows, cols]: [usize; 2], transposed: bool, gap: usize) -> Sample {
+    let [lines, len] = if transposed { [cols, rows] } else { [rows, cols] };
+    let base = Sample::dense(rng, &[lines, gap + len], DType::F32, Rng::small);
+    let index = |row, col| if transposed { [col, gap + row] } else { [row, gap + col] };
+    let values = (0..rows * cols).map(|at| base.at(&index(at / cols, at % cols))).collect();
+    let spans = vec![Span { start: 0, len: lines, step: 1 }, Span { start: gap, len, step: 1 }];
+    let order = if transposed { vec![1, 0] } else { vec![0, 1] };
+    let views = [View::Slice(spans.into()), View::Permute(order.into())];
+    Sample { array: views.iter().try_fold(base.array, Array::view).unwrap(), values }
+}
+
+fn check_transposes(rng: &mut Rng, [m, k, n]: [usize; 3]) {
+    for [left, right] in [[false, false], [false, true], [true, false], [true, true]] {
+        let gap = rng.pick(&[0, 3]);
+        let (a, b) = (laid_out(rng, [m, k], left, gap), laid_out(rng, [k, n], right, gap));
+        assert_product(&a, &b, [m, k, n]);
+    }
+}
+
+#[test]
+fn every_edge_of_a_tile() {
+    check_edges(26);
+}
+
+pub fn check_edges(seed: u64) {
+    let rng = &mut Rng(seed);
+    for m in (1..=14).chain([25, 26, 49]) {
+        for n in [1, 3, 4, 7, 8, 9, 15, 16, 17, 24, 37] {
+            let k = rng.pick(&[1, 2, 7, 8, 17, 31, 8 * m, 8 * m + 13]);
+            check_transposes(rng, [m, k, n]);
+        }
+    }
+}
+
+#[test]
+fn long_and_wide_operands_of_every_transpose() {
+    let rng = &mut Rng(27);
+    let thin = [[1, 9001, 5], [5, 9001, 1], [2, 2100, 35], [1, 20, 13_000], [11, 45, 1250]];
+    for sizes in thin.into_iter().chain([[103, 790, 19], [26, 380, 560], [400, 30, 70]]) {
+        check_transposes(rng, sizes);
     }
 }
