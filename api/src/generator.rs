@@ -28,7 +28,9 @@ pub struct Generator(Arc<Mutex<[u64; 2]>>);
 impl Generator {
     /// A generator that has made no draw.
     pub fn new(seed: u64) -> Self {
-        Self(Arc::new(Mutex::new([seed, 0])))
+        let generator = Self(Arc::new(Mutex::new([seed, 0])));
+        crate::parallel::draws::note_new(&generator);
+        generator
     }
 
     /// The generator of ops that are given none. It starts with seed 0.
@@ -49,9 +51,17 @@ impl Generator {
         }
     }
 
+    /// Whether it is `other` or a clone of it.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// The key and stream of one draw.
     pub(crate) fn reserve(&self) -> Result<[u64; 2]> {
         cantus_autograd::remember(|| {
+            if let Some(reserved) = crate::parallel::draws::reserve(self) {
+                return reserved;
+            }
             let mut state = self.0.lock();
             let reserved = *state;
             state[1] = state[1].wrapping_add(1);

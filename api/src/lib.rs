@@ -49,7 +49,7 @@ mod module;
 pub mod nn;
 pub mod optim;
 pub mod options;
-mod parallel;
+pub mod parallel;
 mod param;
 pub mod stablehlo;
 mod tensor;
@@ -64,7 +64,7 @@ pub use device::{Device, Permit, gpu_libraries, set_threads, threads};
 pub use generator::{Generator, manual_seed};
 pub use gradients::{GradId, GradNorm, Gradients, HasGrad};
 pub use module::{Forward, Module};
-pub use parallel::DataParallel;
+pub use parallel::{DataParallel, World};
 pub use param::Param;
 pub use tensor::{CustomOp, Tensor};
 
@@ -91,6 +91,6 @@ pub mod prelude {
     };
     pub use crate::{
         DType, DataParallel, Device, Forward, Generator, Gradients, Module, Param, Result, Tensor,
-        manual_seed, nn, optim,
+        World, manual_seed, nn, optim,
     };
 }

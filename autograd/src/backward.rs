@@ -45,7 +45,23 @@ impl Pass {
     /// Pulls each root's cotangent back to the leaves. A leaf that nothing reaches is left out.
     pub fn run(&self, roots: Vec<(&Node, Value)>) -> Result<Vec<(LeafId, Value)>> {
         let order = topological_order(roots.iter().map(|root| root.0));
-        let leads_to_leaf = self.only.as_deref().map(|only| ancestors_of(only, &order));
+        let mut gradients = Vec::new();
+        self.run_through(&order, roots, &mut |id, gradient| {
+            gradients.push((id, gradient));
+            Ok(())
+        })?;
+        Ok(gradients)
+    }
+
+    /// [`run`](Self::run), from the end of `order` to its start. Each node stands after its inputs.
+    /// `found` gets each leaf's gradient as soon as that is queued.
+    pub fn run_through(
+        &self,
+        order: &[&Node],
+        roots: Vec<(&Node, Value)>,
+        found: &mut dyn FnMut(LeafId, Value) -> Result<()>,
+    ) -> Result<()> {
+        let leads_to_leaf = self.only.as_deref().map(|only| ancestors_of(only, order));
         let is_wanted =
             |node: &Node| leads_to_leaf.as_ref().is_none_or(|set| set.contains(&key(node)));
 
@@ -56,19 +72,35 @@ impl Pass {
                 sums.entry(key(root)).or_default().add(Cotangent::Whole(cotangent), root.spec())?;
             }
         }
-        let mut gradients = Vec::new();
         for &node in order.iter().rev() {
             let Some(sum) = sums.remove(&key(node)) else { continue };
             let call = Call { backward: true, ..node.call() };
+            let mut gradient = None;
             let step = || -> Result<()> {
-                let cotangent = sum.total(node.spec())?;
                 let primitive = match &node.source {
                     Source::Applied(primitive) => primitive,
                     Source::Leaf(id) => {
-                        gradients.push((*id, cotangent));
+                        gradient = Some((*id, sum.total(node.spec())?));
+                        return Ok(());
+                    }
+                    Source::Output(position) => {
+                        let whole = node.inputs().next().map_or(std::ptr::null(), key);
+                        let arrived = (*position, sum.total(node.spec())?);
+                        sums.entry(whole).or_default().outputs.push(arrived);
+                        return Ok(());
+                    }
+                    Source::Collective(whole) => {
+                        let parts = whole.0.transpose(&whole.1, sum.outputs)?;
+                        for (edge, part) in node.edges.iter().zip(parts) {
+                            if let Some(input) = edge.as_deref().filter(|n| is_wanted(n)) {
+                                let sum = sums.entry(key(input)).or_default();
+                                sum.add(Cotangent::Whole(part), input.spec())?;
+                            }
+                        }
                         return Ok(());
                     }
                 };
+                let cotangent = sum.total(node.spec())?;
                 let wanted: Wanted = node
                     .edges
                     .iter()
@@ -87,8 +119,9 @@ impl Pass {
                     None,
                 )
             })?;
+            gradient.map_or(Ok(()), |(id, gradient)| found(id, gradient))?;
         }
-        Ok(gradients)
+        Ok(())
     }
 }
 
@@ -119,6 +152,8 @@ struct Sum {
     part_elements: usize,
     /// How many times `whole` has been added to.
     terms: usize,
+    /// For a collective, the cotangents of its outputs by position.
+    outputs: Vec<(usize, Value)>,
 }
 
 impl Sum {

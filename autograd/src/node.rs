@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use crate::checkpoint::{self, Deferred};
 use crate::value::Trace;
-use crate::{Level, Primitive, Spec, Value};
+use crate::{Collective, Level, Primitive, Spec, Value};
 
 /// For each input, its node if the level follows it.
 pub(crate) type Edges = SmallVec<[Option<Arc<Node>>; 2]>;
@@ -58,6 +58,10 @@ pub struct LeafId(u64);
 pub(crate) enum Source {
     Leaf(LeafId),
     Applied(Primitive),
+    /// A collective, with what its outputs are like.
+    Collective(Box<(Collective, Vec<Spec>)>),
+    /// That output of the collective at its one edge.
+    Output(usize),
 }
 
 /// One recorded primitive, or a leaf.
@@ -94,6 +98,17 @@ impl Node {
         })
     }
 
+    /// A node that saves nothing.
+    pub(crate) fn linear(
+        name: &'static str,
+        source: Source,
+        edges: Edges,
+        spec: Spec,
+    ) -> Arc<Self> {
+        let (store, call) = (Mutex::new(Store::Nothing), Call::current_or(name));
+        Arc::new(Self { source, edges, store, spec, by_columns: false, call })
+    }
+
     /// The shape, dtype and device of its value.
     pub fn spec(&self) -> &Spec {
         &self.spec
@@ -109,6 +124,8 @@ impl Node {
         match &self.source {
             Source::Leaf(_) => None,
             Source::Applied(primitive) => Some(primitive.name()),
+            Source::Collective(whole) => Some(whole.0.kind.name()),
+            Source::Output(_) => Some("output"),
         }
     }
 
@@ -116,7 +133,7 @@ impl Node {
     pub fn leaf(&self) -> Option<LeafId> {
         match self.source {
             Source::Leaf(id) => Some(id),
-            Source::Applied(_) => None,
+            Source::Applied(_) | Source::Collective(_) | Source::Output(_) => None,
         }
     }
 

@@ -73,6 +73,11 @@ impl Scope {
         body()
     }
 
+    /// Whether several threads can work under it at once. A checkpoint counts ops in their order.
+    pub fn is_shareable(&self) -> bool {
+        self.frames.is_empty()
+    }
+
     pub(crate) fn with_level(mut self, level: Level) -> Self {
         self.levels.push(level);
         self

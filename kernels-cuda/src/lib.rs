@@ -11,6 +11,7 @@ mod compiler;
 mod driver;
 pub mod kernels;
 pub mod launcher;
+mod nccl;
 mod open;
 mod staging;
 mod streams;

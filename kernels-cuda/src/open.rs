@@ -52,6 +52,7 @@ pub fn spawn(name: &str, index: usize) -> Result<Device> {
     let (residence, shared) = (Residence::Linked(Box::new(context), "cuda"), gpu.clone());
     let device = Device::spawn(name, residence, || Box::new(Cuda::new(shared, streams)));
     GPUS.insert(device, gpu);
+    cantus_runtime::collective::offer(&crate::nccl::Groups);
     Ok(device)
 }
 
@@ -73,5 +74,6 @@ pub fn allow_tf32(device: Device, allowed: bool) {
 /// Each library's name, and where it was found or how to get it.
 pub fn libraries() -> Vec<(&'static str, Result<String>)> {
     let all = [("driver", load::driver()), ("NVRTC", load::nvrtc()), ("cuBLAS", load::cublas())];
-    all.into_iter().map(|(name, found)| (name, found.map(ToString::to_string))).collect()
+    let all = all.into_iter().map(|(name, found)| (name, found.map(ToString::to_string)));
+    all.chain([("NCCL", crate::nccl::found())]).collect()
 }

@@ -43,6 +43,13 @@ impl Array {
         if device.is_host() { Ok(on_host) } else { on_host.copied_by(device, Task::Upload) }
     }
 
+    /// A tensor whose op has failed with `error`, as if on its device.
+    pub fn failed(shape: &[usize], dtype: DType, device: Device, error: &Error) -> Result<Self> {
+        let (array, output) = Self::promised(device, Layout::packed(shape)?, dtype);
+        output.promise.fill(Err(error.clone()));
+        Ok(array)
+    }
+
     /// The same elements seen through `view`. Only a reshape that strides cannot express copies.
     pub fn view(self, view: &View) -> Result<Self> {
         match view.apply(&self.layout)? {
@@ -57,12 +64,22 @@ impl Array {
             return Ok(self);
         }
         if device.is_peer_of(self.device) {
-            let source = self.contiguous()?;
-            let (home, layout, dtype) = (source.device, source.layout.clone(), source.dtype);
-            let lent = Self::queue(home, layout, dtype, smallvec![source], Task::Lend);
-            return lent.copied_by(device, Task::Fetch);
+            return self.lent()?.copied_by(device, Task::Fetch);
         }
         self.on_host()?.copied_by(device, Task::Upload)
+    }
+
+    /// As [`to`](Self::to), but host devices share the buffer, which stays in its owner's pool.
+    pub fn shared_with(self, device: Device) -> Result<Self> {
+        let both_on_host = device.is_host() && self.device.is_host();
+        if both_on_host { Ok(Self { device, ..self }) } else { self.to(device) }
+    }
+
+    /// A contiguous handle that is filled only once its device has finished writing it.
+    pub(crate) fn lent(self) -> Result<Self> {
+        let source = self.contiguous()?;
+        let (home, layout, dtype) = (source.device, source.layout.clone(), source.dtype);
+        Ok(Self::queue(home, layout, dtype, smallvec![source], Task::Lend))
     }
 
     /// The same values in row-major order, copied only if they are not.
@@ -158,7 +175,7 @@ impl Array {
         Self::submit(Op::Copy, smallvec![self], device)
     }
 
-    fn copied_by(self, device: Device, task: fn(Output) -> Task) -> Result<Self> {
+    pub(crate) fn copied_by(self, device: Device, task: fn(Output) -> Task) -> Result<Self> {
         let (layout, dtype) = (Layout::packed(self.shape())?, self.dtype);
         Ok(Self::queue(device, layout, dtype, smallvec![self], task))
     }

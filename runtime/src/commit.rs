@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 
 use crate::check::Checks;
+use crate::collective::Ranks;
 use crate::executor::Executor;
 use crate::job::{BufferPromise, Job, Task};
 use crate::op::Program;
@@ -80,7 +81,12 @@ pub fn commit(updates: Vec<Update<'_>>, condition: Option<&Array>) -> Result<Ver
         share.device.post(Job::new(task, inputs, call));
         prepared.push(handle);
     }
-    let mut verdict = Verdict { parts: Vec::new(), reported: Arc::default() };
+    let ranks = Ranks::agreeing();
+    if let (Some(ranks), Some(share)) = (ranks, shares.first()) {
+        prepared = vec![ranks.verdict(prepared, share.device)?];
+    }
+    let mut verdict =
+        Verdict { parts: Vec::new(), reported: Arc::default(), spans_ranks: ranks.is_some() };
     for share in &mut shares {
         let (mut inputs, states) = share.swap_states();
         inputs.extend(share.needs().chain(prepared.iter().cloned()));
@@ -222,6 +228,8 @@ impl Apply {
 pub struct Verdict {
     parts: Vec<Array>,
     reported: Arc<AtomicBool>,
+    /// Then it is reported even to one who knows. A step that reports does nothing, on all ranks alike.
+    spans_ranks: bool,
 }
 
 impl Verdict {
@@ -229,7 +237,9 @@ impl Verdict {
     pub fn report(&self) -> Result<()> {
         waiting::check_may_wait()?;
         match first_failure(&self.parts) {
-            Err(error) if !self.reported.swap(true, Ordering::Relaxed) => Err(error),
+            Err(error) if !self.reported.swap(true, Ordering::Relaxed) || self.spans_ranks => {
+                Err(error)
+            }
             _ => Ok(()),
         }
     }

@@ -37,6 +37,7 @@ extern "C" fn stop_all() {
     if STOPPED.swap(true, Ordering::Relaxed) {
         return;
     }
+    crate::collective::leave_at_exit();
     let devices = DEVICES.lock().clone();
     devices.iter().for_each(|device| device.stop());
     let start = Instant::now();
@@ -45,7 +46,7 @@ extern "C" fn stop_all() {
     }
 }
 
-fn stop_all_at_exit() {
+pub(crate) fn stop_all_at_exit() {
     #[cfg(unix)]
     #[allow(unsafe_code)]
     // SAFETY: `stop_all` takes no arguments and lives as long as the process.

@@ -23,7 +23,8 @@ pub(crate) fn is_actor() -> bool {
     ON_ACTOR.get()
 }
 
-pub(crate) fn may_wait_for_room() -> bool {
+/// Whether an op on this thread blocks while its queue is full.
+pub fn may_wait_for_room() -> bool {
     !ON_ACTOR.get() && !HOLDS_PERMIT.get()
 }
 

@@ -63,6 +63,8 @@ pub struct Gradients {
     repeats: BTreeMap<LeafId, LeafId>,
     /// Once a loss scaler has unscaled them: whether all were finite, which a step depends on.
     finite: Option<Tensor>,
+    /// Whether they are sums over several processes, which then take a step together or not at all.
+    pub(crate) spans_ranks: bool,
 }
 
 impl Gradients {
@@ -120,10 +122,6 @@ impl Gradients {
         Self { by_leaf: leaves.into_iter().collect(), ..Self::default() }
     }
 
-    pub(crate) fn take(&mut self, id: LeafId) -> Option<Tensor> {
-        self.by_leaf.remove(&id)
-    }
-
     pub(crate) fn insert_replica(&mut self, id: LeafId, first: LeafId, gradient: Tensor) {
         self.by_leaf.insert(id, gradient);
         self.repeats.extend((id != first).then_some((id, first)));
@@ -144,6 +142,7 @@ impl AddAssign for Gradients {
     #[track_caller]
     fn add_assign(&mut self, other: Self) {
         self.repeats.extend(other.repeats);
+        self.spans_ranks |= other.spans_ranks;
         self.finite = match (self.finite.take(), other.finite) {
             (Some(own), Some(other)) => {
                 Some(Tensor::attempt(|| Ok(own.logical_and(&other.to(&own.device()?)))))
@@ -162,6 +161,6 @@ impl AddAssign for Gradients {
 impl Tree for Gradients {
     fn map_tensors(&self, f: &mut dyn FnMut(&Tensor) -> Tensor) -> Self {
         let by_leaf = self.by_leaf.iter().map(|(&id, gradient)| (id, f(gradient))).collect();
-        Self { by_leaf, repeats: self.repeats.clone(), finite: self.finite.clone() }
+        Self { by_leaf, repeats: self.repeats.clone(), finite: self.finite.clone(), ..*self }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::hash_map::Entry::{Occupied, Vacant};
 use std::collections::{HashMap, HashSet, VecDeque};
 
+use cantus_runtime::collective::Ranks;
 use cantus_runtime::{Verdict, ensure};
 
 use super::entry::{Entry, count_step};
@@ -149,6 +150,7 @@ impl<R: Rule> Engine<R> {
             changes.push(entry.change(&gradient, lowered)?);
         }
         let changes = runs.into_iter().flat_map(|(_, changes)| changes).chain(counts).collect();
-        Param::commit(changes, gradients.finite())
+        let commit = || Param::commit(changes, gradients.finite());
+        if gradients.spans_ranks { Ranks::commit_together(commit) } else { commit() }
     }
 }

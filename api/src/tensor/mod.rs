@@ -34,7 +34,6 @@ mod valid;
 use cantus_autograd::Value;
 use cantus_runtime::error;
 
-pub(crate) use autograd::backward_from;
 pub(crate) use contract::contract;
 pub use custom::CustomOp;
 pub(crate) use frame::{composed, op, primitive, serve, several};

@@ -4,6 +4,7 @@
 mod autocast;
 mod autograd;
 mod checkpoint;
+mod collectives;
 mod custom;
 mod data;
 mod errors;
@@ -18,6 +19,8 @@ mod modules;
 mod optimizers;
 mod optimizers_state;
 mod parallel;
+mod parallel_order;
+mod parallel_training;
 mod pitfalls;
 mod pytorch_edges;
 mod scaling;

@@ -3,7 +3,7 @@
 use cantus::ErrorKind;
 use cantus::prelude::*;
 
-use crate::fixtures::{Mlp, assert_close, batch, own_device, weights};
+use crate::fixtures::{Mlp, assert_close, batch, own_device, values, weights};
 
 fn replicated(count: usize) -> (DataParallel<Mlp>, Vec<Device>) {
     let devices: Vec<Device> = (0..count).map(|_| own_device()).collect();
@@ -14,8 +14,9 @@ fn replicated(count: usize) -> (DataParallel<Mlp>, Vec<Device>) {
 fn replicas_compute_the_gradients_of_one_device_on_even_uneven_and_tiny_batches() {
     let cpu = Device::cpu(0);
     let single = Mlp::new(&cpu);
-    for count in 1..=3 {
+    for (count, micro_batch) in (1..=4).flat_map(|count| [(count, 100), (count, 2)]) {
         let (model, devices) = replicated(count);
+        let model = model.micro_batch(micro_batch);
         for examples in [12, 7, 2, 1] {
             let batch = batch(examples, 3, &cpu);
             let expected_loss = single.loss(batch.each_ref());
@@ -38,18 +39,82 @@ fn replicas_compute_the_gradients_of_one_device_on_even_uneven_and_tiny_batches(
 }
 
 #[test]
-fn replicas_stay_bit_identical_and_follow_one_device() {
+fn one_to_four_replicas_follow_one_loss_curve_and_stay_bit_identical() {
     let cpu = Device::cpu(0);
-    let (single, (model, _)) = (Mlp::new(&cpu), replicated(3));
-    let (mut alone, mut together) =
-        (optim::AdamW::new(single.params(), 0.01), optim::AdamW::new(model.params(), 0.01));
-    for step in 0..20 {
-        let batch = batch(11, step, &cpu);
-        alone.step(&single.loss(batch.each_ref()).backward().unwrap()).unwrap();
-        together.step(&model.backward(batch.each_ref(), Mlp::loss).unwrap().1).unwrap();
+    for count in 1..=4 {
+        let (single, model) = (Mlp::new(&cpu), replicated(count).0.bucket_bytes(100));
+        let (mut alone, mut together) =
+            (optim::AdamW::new(single.params(), 0.01), optim::AdamW::new(model.params(), 0.01));
+        for step in 0..20 {
+            let batch = batch(11, step, &cpu);
+            let expected = single.loss(batch.each_ref());
+            alone.step(&expected.backward().unwrap()).unwrap();
+            let (loss, gradients) = model.backward(batch.each_ref(), Mlp::loss).unwrap();
+            together.step(&gradients).unwrap();
+            assert_close(&loss, &expected);
+        }
+        assert!(model.replicas().all(|replica| weights(replica) == weights(model.module())));
+        assert_close(&model.module().hidden.weight.tensor(), &single.hidden.weight.tensor());
     }
-    assert!(model.replicas().all(|replica| weights(replica) == weights(model.module())));
-    assert_close(&model.module().hidden.weight.tensor(), &single.hidden.weight.tensor());
+}
+
+#[test]
+fn tied_frozen_and_unused_parameters_get_the_gradients_of_one_device() {
+    let param = |value: f64| Param::new(Tensor::from(value)).unwrap();
+    let tied = param(2.0);
+    let module = vec![tied.clone(), tied, param(3.0), param(4.0), param(5.0)];
+    module[2].set_trainable(false);
+    // The first example reaches no parameter, and only the last reaches the fourth.
+    let loss = |p: &Vec<Param>, [x]: [&Tensor; 1]| match values(x)[0] {
+        1.0 => x.sum_all(),
+        2.0 => x.sum_all() * p[0].tensor() * p[1].tensor() * p[2].tensor(),
+        _ => x.sum_all() * p[3].tensor() + p[1].tensor(),
+    };
+    for count in 1..=4 {
+        let devices = Vec::from_iter((0..count).map(|_| own_device()));
+        let model = DataParallel::new(module.clone(), &devices).unwrap().micro_batch(1);
+        let (loss, gradients) = model.backward([&Tensor::from([1., 2., 6.])], loss).unwrap();
+        assert_close(&loss, &Tensor::from(17.0));
+        for replica in model.replicas() {
+            assert_close(&gradients.wrt(&replica[0]), &Tensor::from(25.0 / 3.0));
+            assert_close(&gradients.wrt(&replica[3]), &Tensor::from(2.0));
+        }
+        assert_eq!(gradients.len(), 2 * count);
+    }
+}
+
+#[test]
+fn a_loss_that_fails_at_the_call_or_has_no_graph_still_stops_the_step() {
+    let ((model, devices), batch) = (replicated(2), batch(4, 1, &Device::cpu(0)));
+    let with_second = |second: &(dyn Fn(&Tensor) -> Tensor + Sync)| {
+        model.backward(batch.each_ref(), |net, share| {
+            match share[0].device().unwrap() == devices[1] {
+                true => second(share[0]),
+                false => net.loss(share),
+            }
+        })
+    };
+    for second in [|x: &Tensor| x.matmul(x), |x: &Tensor| x.sin(), |x: &Tensor| x.gt(0).sum_all()] {
+        let error = with_second(&second).unwrap_err();
+        assert!(error.to_string().contains(&format!("replica on {}", devices[1])), "{error}");
+    }
+    let bad = Tensor::new([7], &devices[1]);
+    let (_, gradients) = with_second(&|x| x.index_select(0, &bad).sum_all()).unwrap();
+    assert!(gradients.iter().all(|(_, gradient)| gradient.wait().is_err()));
+    let constant = no_grad(|| model.backward(batch.each_ref(), Mlp::loss));
+    assert_eq!(constant.unwrap_err().kind(), ErrorKind::Autograd);
+}
+
+#[test]
+fn replicas_that_were_moved_and_empty_micro_batches_are_refused() {
+    let ((mut model, _), batch) = (replicated(2), batch(4, 1, &Device::cpu(0)));
+    model.move_to(&Device::cpu(0)).unwrap();
+    for (model, words) in
+        [(model, "before wrapping"), (replicated(2).0.micro_batch(0), "micro-batch")]
+    {
+        let error = model.backward(batch.each_ref(), Mlp::loss).unwrap_err();
+        assert!(error.to_string().contains(words), "{error}");
+    }
 }
 
 #[test]
@@ -100,16 +165,21 @@ fn a_step_that_would_part_the_replicas_is_refused() {
 
 #[test]
 fn gradients_flow_on_into_a_tracked_batch_and_ignored_labels_weigh_nothing() {
-    let (cpu, (model, _)) = (Device::cpu(0), replicated(2));
-    let (leaf, labels) = (batch(4, 1, &cpu)[0].requires_grad(), Tensor::from([0, 1, -100, -100]));
+    let cpu = Device::cpu(0);
+    let (leaf, labels) = (batch(4, 1, &cpu)[0].requires_grad(), Tensor::from([-100, 1, -100, 0]));
     let expected = Mlp::new(&cpu).loss([&leaf.sin(), &labels]);
     let summed = |net: &Mlp, [x, labels]: [&Tensor; 2]| {
         let options = ClassLoss::new().reduction(Reduction::Sum);
         [net.logits(x).cross_entropy_with(labels, options), labels.ne(-100).sum_all()]
     };
-    let (loss, gradients) = model.backward_weighted([&leaf.sin(), &labels], summed).unwrap();
-    assert_close(&loss, &expected);
-    assert_close(&gradients.wrt(&leaf), &expected.backward().unwrap().wrt(&leaf));
+    let single = expected.backward().unwrap();
+    for (count, micro_batch) in [(1, 1), (1, 3), (2, 1), (2, 4), (3, 1)] {
+        let model = replicated(count).0.micro_batch(micro_batch);
+        let (loss, gradients) = model.backward_weighted([&leaf.sin(), &labels], summed).unwrap();
+        assert_close(&loss, &expected);
+        assert_close(&gradients.wrt(&leaf), &single.wrt(&leaf));
+        assert_close(&gradients.norm(), &single.norm());
+    }
 }
 
 #[test]

@@ -57,6 +57,11 @@ impl Context {
         Ok(Self { raw, device, arch: (major * 10 + minor) as u32, capacity })
     }
 
+    /// The GPU's number.
+    pub fn ordinal(&self) -> i32 {
+        self.device
+    }
+
     /// The GPU's product name.
     pub fn model(&self) -> Result<String> {
         let mut name = [0u8; 256];

@@ -145,12 +145,10 @@ fn advice(wheel: &str, conda: &str) -> String {
 /// Loads and verifies a library, and returns its path. What the environment names comes first.
 fn find(wanted: &Wanted) -> Result<Option<PathBuf>> {
     let Wanted { title, advice, .. } = wanted;
-    let named = ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"].map(std::env::var_os);
-    let named = named.into_iter().flatten().filter(|root| !root.is_empty()).map(PathBuf::from);
     let mut refusal = None;
     // SAFETY: this runs the initialisers of one of NVIDIA's libraries, which need nothing of us.
     let is_present = || unsafe { (wanted.is_present)() };
-    if !preload_from(named, wanted, &mut refusal) && !is_present() {
+    if !preload_from(named_roots(), wanted, &mut refusal) && !is_present() {
         preload_from(SYSTEM_ROOTS.into_iter().map(PathBuf::from), wanted, &mut refusal);
     }
     if !is_present() {
@@ -169,6 +167,18 @@ fn find(wanted: &Wanted) -> Result<Option<PathBuf>> {
         Some(name) => Err(error!(Device, "{title}, {found}, has no `{name}`; {advice}")),
         None => Ok(found.path),
     }
+}
+
+fn named_roots() -> impl Iterator<Item = PathBuf> {
+    let named = ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"].map(std::env::var_os);
+    named.into_iter().flatten().filter(|root| !root.is_empty()).map(PathBuf::from)
+}
+
+/// Where to look for `file`, in the order of [`find`], for a library that cudarc does not bind.
+pub fn candidates(file: &str) -> Vec<PathBuf> {
+    let within = |root: PathBuf| folders(&root).into_iter().map(|folder| folder.join(file));
+    let system = SYSTEM_ROOTS.into_iter().map(PathBuf::from).flat_map(within);
+    named_roots().flat_map(within).chain([file.into()]).chain(system).collect()
 }
 
 /// Opens the first copy that loads. `refusal` gets the reason why one did not.
@@ -206,7 +216,7 @@ fn folders(root: &Path) -> Vec<PathBuf> {
     for python in pythons {
         // CUDA 13's wheels share one folder, and CUDA 12's have one each.
         let wheel = |name| python.join(format!("site-packages/nvidia/{name}/lib"));
-        folders.extend(["cu13", "cuda_nvrtc", "cublas"].map(wheel));
+        folders.extend(["cu13", "cuda_nvrtc", "cublas", "nccl"].map(wheel));
     }
     folders
 }

@@ -6,6 +6,7 @@
 mod actor;
 mod mailbox;
 mod pool;
+mod sequence;
 mod signal;
 mod slot;
 mod tracker;
@@ -13,5 +14,6 @@ mod tracker;
 pub use actor::{Job, Worker, run_actor};
 pub use mailbox::{Load, Mailbox};
 pub use pool::{Memory, MemoryStats, Pool};
+pub use sequence::run_in_order;
 pub use signal::block_on;
 pub use slot::{Failure, Promise, Slot};

@@ -5,6 +5,7 @@
 
 #![cfg(target_os = "linux")]
 
+mod collectives;
 mod crossing;
 mod failure;
 mod layers;

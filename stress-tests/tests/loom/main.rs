@@ -11,6 +11,7 @@ mod sched;
 mod sync;
 mod toy;
 
+mod collectives;
 mod dependencies;
 mod donation;
 mod failure;

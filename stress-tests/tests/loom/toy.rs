@@ -9,7 +9,7 @@ use std::task::{Wake, Waker};
 use loom::cell::UnsafeCell;
 use loom::thread::{self, JoinHandle};
 
-use crate::sched::{self, Failure, Load, Mailbox, Promise, Slot, run_actor};
+use crate::sched::{self, Failure, Load, Mailbox, Promise, Slot, run_actor, run_in_order};
 use crate::sync::Arc;
 
 /// A limit that no model reaches by accident.
@@ -178,6 +178,25 @@ impl Queue {
             let mut worker = Worker::default();
             run_actor(&mailbox, &mut worker);
             worker.ran
+        });
+        Actor { queue: self.clone(), thread }
+    }
+
+    /// Starts a communication thread instead. A job gives its number plus the sum of its inputs.
+    pub fn serve_in_order(&self) -> Actor {
+        let mailbox = self.0.clone();
+        let thread = thread::spawn(move || {
+            let mut ran = Vec::new();
+            run_in_order(&mailbox, |number, Job(op, output)| {
+                let inputs =
+                    op.inputs.iter().map(|input| input.get().expect("ran before its input"));
+                let sum: Result<u32, _> =
+                    inputs.map(|input| input.as_ref().map(Buffer::read)).sum();
+                ran.push(op.name);
+                output
+                    .fill(sum.map(|sum| Buffer::new(sum + number as u32)).map_err(|&fault| fault));
+            });
+            ran
         });
         Actor { queue: self.clone(), thread }
     }

@@ -1,0 +1,93 @@
+//! Random draws inside replicas, which run at the same time and must neither race nor repeat each other.
+//!
+//! While they run, a generator stands still. Each replica draws with a key made of that state and its
+//! own number, and counts for itself. Afterwards the generator moves on by one draw.
+
+use std::cell::RefCell;
+
+use crate::Generator;
+
+/// The draws of one replica during one call.
+pub(super) struct Lane {
+    number: u64,
+    draws: u64,
+    used: Vec<Generator>,
+    /// Made by the replica's own code, so that nobody else draws from them.
+    private: Vec<Generator>,
+}
+
+thread_local! {
+    static LANE: RefCell<Option<Lane>> = const { RefCell::new(None) };
+}
+
+impl Lane {
+    /// `number` counts the replicas of all ranks.
+    pub fn new(number: usize) -> Self {
+        // Made here, or the first replica to ask for it would count it as its own.
+        Generator::global();
+        Self { number: number as u64, draws: 0, used: Vec::new(), private: Vec::new() }
+    }
+
+    /// Runs `body`, which draws in `lane` if there is one.
+    pub fn run<T>(lane: &mut Option<Self>, body: impl FnOnce() -> T) -> T {
+        struct Swap<'a>(&'a mut Option<Lane>);
+        impl Drop for Swap<'_> {
+            fn drop(&mut self) {
+                *self.0 = LANE.replace(self.0.take());
+            }
+        }
+        if lane.is_none() {
+            return body();
+        }
+        *lane = LANE.replace(lane.take());
+        let _back = Swap(lane);
+        body()
+    }
+
+    /// Moves on the generators that `lanes` have used, and `also`.
+    pub fn finish(lanes: impl Iterator<Item = Self>, also: Option<Generator>) {
+        let mut moved: Vec<Generator> = Vec::new();
+        for generator in lanes.flat_map(|lane| lane.used).chain(also) {
+            if !moved.iter().any(|other| other.is(&generator)) {
+                let [seed, count] = generator.state();
+                generator.set_state([seed, count.wrapping_add(1)]);
+                moved.push(generator);
+            }
+        }
+    }
+}
+
+/// The key and stream of a draw from `generator`, if this thread runs a replica.
+pub(crate) fn reserve(generator: &Generator) -> Option<[u64; 2]> {
+    with_lane(|lane| {
+        if lane.private.iter().any(|own| own.is(generator)) {
+            return None;
+        }
+        if !lane.used.iter().any(|used| used.is(generator)) {
+            lane.used.push(generator.clone());
+        }
+        let [seed, count] = generator.state();
+        lane.draws += 1;
+        Some([mix(mix(mix(seed) ^ count) ^ lane.number), lane.draws])
+    })
+}
+
+/// Notes that this thread has just made `generator`.
+pub(crate) fn note_new(generator: &Generator) {
+    with_lane(|lane| {
+        lane.private.push(generator.clone());
+        Some(())
+    });
+}
+
+fn with_lane<T>(body: impl FnOnce(&mut Lane) -> Option<T>) -> Option<T> {
+    LANE.try_with(|lane| body(lane.borrow_mut().as_mut()?)).ok().flatten()
+}
+
+/// One step of SplitMix64: a bijection that sends close numbers far apart.
+fn mix(x: u64) -> u64 {
+    let x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ x >> 31
+}

@@ -1,0 +1,26 @@
+//! Several devices and several machines: [`DataParallel`], collectives, and the [`World`] of processes.
+//!
+//! A collective is an ordinary op: it is queued, returns handles at once, and can be differentiated and
+//! batched. Distinct GPUs use NCCL where it is installed. Any other list of devices, also a mixed one or
+//! one with repeats, uses transfers and additions.
+//!
+//! ```
+//! # use cantus::prelude::*;
+//! let parts = [Tensor::new([1, 2], &Device::cpu(0)), Tensor::new([10, 20], &Device::cpu(1))];
+//! let sums = cantus::parallel::all_reduce(&parts);
+//! assert_eq!((sums[1].to_vec::<i64>()?, sums[1].device()?), (vec![11, 22], Device::cpu(1)));
+//! # Ok::<(), cantus::Error>(())
+//! ```
+
+mod buckets;
+mod collectives;
+pub(crate) mod draws;
+mod plan;
+mod replicas;
+mod shares;
+mod step;
+mod world;
+
+pub use collectives::{all_gather, all_reduce, broadcast, reduce_scatter};
+pub use replicas::DataParallel;
+pub use world::World;

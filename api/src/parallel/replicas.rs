@@ -1,0 +1,256 @@
+//! Data parallelism: a replica of the model on each device, and a share of each batch.
+
+use cantus_runtime::ensure;
+
+use super::World;
+use super::buckets::Team;
+use super::plan::signature;
+use super::shares::Shares;
+use super::step::Step;
+use crate::module::replace;
+use crate::tensor::serve;
+use crate::transform::no_grad;
+use crate::{Device, Gradients, Module, Param, Result, Tensor};
+
+/// Trains one model on several devices, and on every rank of the [`World`].
+///
+/// Every replica gets the same summed gradients and its own optimizer state, so replicas on devices of
+/// one kind stay bit-identical. A step changes all of them or none.
+///
+/// ```
+/// # use cantus::prelude::*;
+/// let devices = [Device::cpu(0), Device::cpu(1)];
+/// let model = DataParallel::new(nn::Linear::new(4, 3, &devices[0])?, &devices)?;
+/// let mut optimizer = optim::Sgd::new(model.params(), 0.1);
+///
+/// let (x, labels) = (Tensor::randn([5, 4], &devices[0]), Tensor::from([0, 1, 2, 1, 0]));
+/// let (loss, gradients) = model.backward([&x, &labels], |net, [x, labels]| net.forward(x).cross_entropy(labels))?;
+/// optimizer.step(&gradients)?;
+/// assert!(loss.item::<f32>()? > 0.0);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+///
+/// As a [`Module`] it has the parameters of all replicas, under the names of one. So a checkpoint is that
+/// of the plain model, and loads into any number of replicas.
+pub struct DataParallel<M> {
+    pub(super) modules: Vec<M>,
+    pub(super) devices: Vec<Device>,
+    pub(super) world: World,
+    /// How many replicas the lower ranks have.
+    pub(super) first_replica: usize,
+    pub(super) bucket_bytes: usize,
+    pub(super) micro_batch: Option<usize>,
+}
+
+impl<M: Module + Sync> DataParallel<M> {
+    /// Moves `module` to the first device, and copies it to the others. Under a launcher every rank
+    /// calls this with its own devices, and all start from the first rank's parameters and buffers.
+    #[track_caller]
+    pub fn new(mut module: M, devices: &[Device]) -> Result<Self>
+    where
+        M: Clone,
+    {
+        const NAME: &str = "DataParallel::new";
+        serve(NAME, &[], || {
+            let world = World::current()?;
+            let mut replicate = || {
+                ensure!(!devices.is_empty(), Argument, "at least one device is needed");
+                module.move_to(&devices[0])?;
+                let mut modules = vec![module.clone(); devices.len()];
+                for (copy, device) in modules.iter_mut().zip(devices).skip(1) {
+                    replace(copy, |param| param.replica_on(device))?;
+                }
+                Ok(modules)
+            };
+            let modules = replicate();
+            let count = modules.as_ref().map(|_| vec![devices.len() as u64]).map_err(Clone::clone);
+            let counts = world.share(NAME, &signature(&state(&module)), count)?;
+            let model = Self {
+                modules: modules?,
+                devices: devices.to_vec(),
+                world,
+                first_replica: counts[..world.rank()].iter().map(|count| count[0] as usize).sum(),
+                bucket_bytes: 25 << 20,
+                micro_batch: None,
+            };
+            if let Some(ranks) = world.0 {
+                ranks.connect(NAME, devices[0].0)?;
+                model.start_from_first_rank()?;
+            }
+            Ok(model)
+        })
+    }
+
+    /// Lets a replica run at most this many examples at a time, to save memory. Their gradients
+    /// accumulate on its device, and are still summed among the replicas only once.
+    ///
+    /// ```
+    /// # use cantus::prelude::*;
+    /// # let (net, devices) = (nn::Linear::new(4, 1, &Device::cpu(0))?, [Device::cpu(0), Device::cpu(1)]);
+    /// let model = DataParallel::new(net, &devices)?.micro_batch(8);
+    /// model.backward([&Tensor::ones([64, 4], &devices[0])], |net, [x]| {
+    ///     assert_eq!(x.dim(0).unwrap(), 8);
+    ///     net.forward(x).mean_all()
+    /// })?;
+    /// # Ok::<(), cantus::Error>(())
+    /// ```
+    #[must_use]
+    pub fn micro_batch(self, examples: usize) -> Self {
+        Self { micro_batch: Some(examples), ..self }
+    }
+
+    /// Sets how many bytes of gradients are summed together, while the backward pass goes on. It is
+    /// 25 MiB at first. The first bucket is closed at 1 MiB, if that is less.
+    #[must_use]
+    pub fn bucket_bytes(self, bytes: usize) -> Self {
+        Self { bucket_bytes: bytes, ..self }
+    }
+
+    /// The replica on the first device, for evaluating. Freezing one of its parameters freezes it on
+    /// all replicas, but [`Param::set`] changes this replica alone.
+    pub fn module(&self) -> &M {
+        &self.modules[0]
+    }
+
+    /// Every replica of this process, in the order of the devices.
+    pub fn replicas(&self) -> impl Iterator<Item = &M> {
+        self.modules.iter()
+    }
+
+    /// Runs each replica on its share of the first axis of `batch`, and joins the results on the first
+    /// device. It is for inference, and involves no other rank.
+    #[track_caller]
+    pub fn forward<const N: usize>(
+        &self,
+        batch: [&Tensor; N],
+        run: impl Fn(&M, [&Tensor; N]) -> Tensor + Sync,
+    ) -> Tensor {
+        let all = || {
+            let (mut shares, mut pieces) = (Shares::new(self, batch, false)?, Vec::new());
+            ensure!(shares.examples > 0, Shape, "the batch is empty");
+            for round in 0..shares.rounds {
+                pieces.extend(shares.run(round, &run)?);
+            }
+            pieces.sort_by_key(|piece| piece.replica);
+            let outputs = pieces.iter().map(|piece| piece.output.to(&self.devices[0]));
+            Tensor::cat(&outputs.collect::<Vec<_>>(), 0).0
+        };
+        Tensor(serve("DataParallel::forward", &batch, || no_grad(all)))
+    }
+
+    /// The loss of the whole batch and its gradients, for every replica. Each rank passes its own part
+    /// of the batch, which may be empty, and all get the loss and gradients of the whole.
+    ///
+    /// `loss` gets a replica and its share of the first axis of `batch`, on a thread for each replica,
+    /// and must return the mean over those examples. The shares' losses are weighted by their sizes, so
+    /// the batch need not divide evenly, and may have fewer examples than there are devices. If examples
+    /// count unequally, as with ignored labels or class weights, use
+    /// [`backward_weighted`](Self::backward_weighted).
+    ///
+    /// Afterwards every replica has the first one's buffers.
+    #[track_caller]
+    pub fn backward<const N: usize>(
+        &self,
+        batch: [&Tensor; N],
+        loss: impl Fn(&M, [&Tensor; N]) -> Tensor + Sync,
+    ) -> Result<(Tensor, Gradients)> {
+        // A failed batch must not return before the other ranks have been told.
+        serve("DataParallel::backward", &[], || {
+            Step::new(self, false).run(batch, |module, share| (loss(module, share), None))
+        })
+    }
+
+    /// [`backward`](Self::backward), where `loss` returns the sum over its share and the total weight of
+    /// its terms. The loss is all the sums over all the weights.
+    ///
+    /// ```
+    /// # use cantus::prelude::*;
+    /// # let model = DataParallel::new(nn::Linear::new(4, 3, &Device::cpu(0))?, &[Device::cpu(0), Device::cpu(1)])?;
+    /// let (x, labels) = (Tensor::ones([4, 4], &Device::cpu(0)), Tensor::from([0, 1, -100, -100]));
+    /// let (loss, _) = model.backward_weighted([&x, &labels], |net, [x, labels]| {
+    ///     let summed = ClassLoss::new().reduction(Reduction::Sum);
+    ///     [net.forward(x).cross_entropy_with(labels, summed), labels.ne(-100).sum_all()]
+    /// })?;
+    /// assert!(loss.item::<f32>()?.is_finite());
+    /// # Ok::<(), cantus::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn backward_weighted<const N: usize>(
+        &self,
+        batch: [&Tensor; N],
+        loss: impl Fn(&M, [&Tensor; N]) -> [Tensor; 2] + Sync,
+    ) -> Result<(Tensor, Gradients)> {
+        serve("DataParallel::backward_weighted", &[], || {
+            Step::new(self, true).run(batch, |module, share| {
+                let [sum, weight] = loss(module, share);
+                (sum, Some(weight))
+            })
+        })
+    }
+
+    /// Fails unless `params`, those of each replica, are still copies of each other.
+    pub(super) fn check_replicas(&self, params: &[Vec<Param>]) -> Result<()> {
+        let is_intact = |(own, device): (&Vec<Param>, &Device)| {
+            let origins = params[0].iter().map(Param::origin);
+            own.iter().map(Param::origin).eq(origins) && own.iter().all(|p| p.device() == *device)
+        };
+        ensure!(
+            params.iter().zip(&self.devices).all(is_intact),
+            Argument,
+            "the replicas' parameters were replaced; move or cast a module before wrapping it"
+        );
+        Ok(())
+    }
+
+    pub(super) fn share_buffers(&self, team: &Team<'_>) -> Result<()> {
+        if self.modules.len() == 1 && self.world.size() == 1 {
+            return Ok(());
+        }
+        let buffers: Vec<Vec<Param>> = self.modules.iter().map(buffers).collect();
+        self.set_like_first(team, &buffers).map(drop)
+    }
+
+    /// One tensor at a time, so that no second copy of the model is needed.
+    fn start_from_first_rank(&self) -> Result<()> {
+        let team = Team::new(self.world, &self.devices);
+        let all: Vec<Vec<Param>> = self.modules.iter().map(state).collect();
+        for at in 0..all[0].len() {
+            let replicas = Vec::from_iter(all.iter().map(|params| vec![params[at].clone()]));
+            let copies = self.set_like_first(&team, &replicas);
+            let arrived = copies.and_then(|copies| copies.iter().try_for_each(Tensor::wait));
+            self.world.share("DataParallel::new", "", arrived.map(|()| Vec::new()))?;
+        }
+        Ok(())
+    }
+
+    /// Gives each replica's `params` the values of the first rank's first replica, and returns those.
+    fn set_like_first(&self, team: &Team<'_>, params: &[Vec<Param>]) -> Result<Vec<Tensor>> {
+        let skipped = usize::from(self.world.rank() == 0);
+        let copies = team.copies_of_first(&params[0])?.into_iter().skip(skipped);
+        let copies: Vec<Tensor> = copies.flatten().flatten().map(Tensor::of).collect();
+        Param::update_all(&Vec::from_iter(params[skipped..].iter().flatten().zip(&copies)))?;
+        Ok(copies)
+    }
+}
+
+fn buffers(module: &impl Module) -> Vec<Param> {
+    module.named_buffers().into_iter().map(|(_, buffer)| buffer).collect()
+}
+
+fn state(module: &impl Module) -> Vec<Param> {
+    [module.params(), buffers(module)].concat()
+}
+
+impl<M: Module> Module for DataParallel<M> {
+    fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, &Param)) {
+        self.modules.iter().for_each(|module| module.visit(path, visitor));
+    }
+
+    fn visit_mut(&mut self, visitor: &mut dyn FnMut(&mut Param)) {
+        self.modules.iter_mut().for_each(|module| module.visit_mut(visitor));
+    }
+
+    fn set_training(&mut self, training: bool) {
+        self.modules.iter_mut().for_each(|module| module.set_training(training));
+    }
+}

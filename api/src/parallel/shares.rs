@@ -1,0 +1,118 @@
+//! Deals a batch out to the replicas, and runs the user's code on all of them at once.
+//!
+//! Each has a thread for that. One thread would fill the first device's queue and wait there, with the
+//! other devices idle.
+
+use std::ops::Range;
+use std::panic::resume_unwind;
+use std::thread;
+
+use cantus_autograd::Scope;
+use cantus_runtime::{Call, bail, ensure, error, may_wait_for_room};
+
+use super::DataParallel;
+use super::draws::Lane;
+use crate::{Generator, Result, Tensor};
+
+/// As much as a main thread has, since the same code may run on either.
+const STACK_BYTES: usize = 8 << 20;
+
+/// What the user's code gave for some examples.
+pub(super) struct Piece<T> {
+    pub replica: usize,
+    pub examples: usize,
+    pub output: T,
+}
+
+/// A batch on the replicas' devices. In each round, each replica runs one micro-batch.
+pub(super) struct Shares<'a, M, const N: usize> {
+    model: &'a DataParallel<M>,
+    /// The length and tensors of each replica that has any.
+    shares: Vec<(usize, [Tensor; N])>,
+    lanes: Vec<Option<Lane>>,
+    /// Whether the global generator moves on even if nothing is drawn.
+    always_advances: bool,
+    pub examples: usize,
+    pub rounds: usize,
+}
+
+/// Part `position` of `len` things in `count` parts, of which the first ones are longer.
+fn part(len: usize, count: usize, position: usize) -> Range<usize> {
+    let start = |position: usize| position * (len / count) + position.min(len % count);
+    start(position)..start(position + 1)
+}
+
+impl<'a, M: Sync, const N: usize> Shares<'a, M, N> {
+    /// In training, ranks that have no examples must keep their generators level with the others'.
+    pub fn new(model: &'a DataParallel<M>, batch: [&Tensor; N], training: bool) -> Result<Self> {
+        let Some(first) = batch.first() else {
+            bail!(Argument, "a batch needs at least one tensor")
+        };
+        let (examples, count) = (first.dim(0)?, model.devices.len());
+        for tensor in batch {
+            let len = tensor.dim(0)?;
+            ensure!(
+                len == examples,
+                Shape,
+                "the batch has tensors of lengths {examples} and {len}"
+            );
+        }
+        let share = |(position, device)| {
+            let rows = part(examples, count, position);
+            (rows.len(), batch.map(|tensor| tensor.narrow(0, rows.start, rows.len()).to(device)))
+        };
+        let is_alone = count == 1 && model.world.size() == 1;
+        let lane = |position| (!is_alone).then(|| Lane::new(model.first_replica + position));
+        let longest = examples.div_ceil(count);
+        ensure!(model.micro_batch != Some(0), Argument, "a micro-batch needs at least one example");
+        Ok(Self {
+            model,
+            shares: model.devices.iter().enumerate().take(examples).map(share).collect(),
+            lanes: (0..count).map(lane).collect(),
+            always_advances: training && !is_alone,
+            examples,
+            rounds: model.micro_batch.map_or(1, |size| longest.div_ceil(size).max(1)),
+        })
+    }
+
+    /// What `run` gives for each micro-batch of this round.
+    pub fn run<T: Send>(
+        &mut self,
+        round: usize,
+        run: &(impl Fn(&M, [&Tensor; N]) -> T + Sync),
+    ) -> Result<Vec<Piece<T>>> {
+        let (modules, rounds, scope) = (&self.model.modules, self.rounds, &Scope::current());
+        let shares = self.shares.iter().zip(&mut self.lanes).enumerate();
+        let mut jobs = shares.filter_map(|(replica, ((len, tensors), lane))| {
+            let rows = part(*len, rounds, round);
+            let tensors = tensors.each_ref().map(|x| x.narrow(0, rows.start, rows.len()));
+            (!rows.is_empty()).then_some(move || {
+                let user = || Call::suspend(|| run(&modules[replica], tensors.each_ref()));
+                let output = Lane::run(lane, || scope.clone().run(user));
+                Piece { replica, examples: rows.len(), output }
+            })
+        });
+        // Under a permit no queue is ever full.
+        if !scope.is_shareable() || !may_wait_for_room() {
+            return Ok(jobs.map(|mut job| job()).collect());
+        }
+        let first = jobs.next();
+        thread::scope(|threads| {
+            let builder = || thread::Builder::new().name("cantus replica".into());
+            let spawn = |job| builder().stack_size(STACK_BYTES).spawn_scoped(threads, job);
+            let others = jobs.map(spawn).collect::<std::io::Result<Vec<_>>>();
+            let others =
+                others.map_err(|cause| error!(Device, "cannot start a thread: {cause}"))?;
+            let join = |other: thread::ScopedJoinHandle<'_, _>| {
+                other.join().unwrap_or_else(|panic| resume_unwind(panic))
+            };
+            Ok(first.map(|mut job| job()).into_iter().chain(others.into_iter().map(join)).collect())
+        })
+    }
+}
+
+impl<M, const N: usize> Drop for Shares<'_, M, N> {
+    fn drop(&mut self) {
+        Lane::finish(self.lanes.drain(..).flatten(), self.always_advances.then(Generator::global));
+    }
+}

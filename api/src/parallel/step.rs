@@ -1,0 +1,304 @@
+//! One call of `DataParallel::backward`.
+//!
+//! The loss is a sum over all examples, divided by their total weight. That is known only after the last
+//! forward pass, so earlier micro-batches divide by an estimate, and their gradients are then corrected.
+//!
+//! Ranks make the same collectives whatever happens. An error before the [`Plan`] is returned by all of
+//! them, and one after it becomes failed gradients on all.
+
+use std::collections::{BTreeMap, HashMap};
+
+use cantus_autograd::{LeafId, Node, Pass, Spec, Value, interleaved_order};
+use cantus_runtime::{Array, ensure};
+
+use super::DataParallel;
+use super::buckets::{Table, Team};
+use super::plan::{Plan, signature};
+use super::shares::{Piece, Shares};
+use crate::{DType, Error, Gradients, Module, Param, Result, Tensor};
+
+/// A mean; or a sum, and the weight of its terms.
+pub(super) type Loss = (Tensor, Option<Tensor>);
+
+/// A micro-batch's loss, and the factor that makes it a sum.
+struct Term {
+    replica: usize,
+    loss: Value,
+    factor: f64,
+}
+
+pub(super) struct Step<'a, M> {
+    model: &'a DataParallel<M>,
+    is_weighted: bool,
+    params: Vec<Vec<Param>>,
+    /// The replica and position of each parameter.
+    places: HashMap<LeafId, (usize, usize)>,
+    gradients: Table,
+    /// Those of leaves that are no replica's parameters.
+    others: BTreeMap<LeafId, Value>,
+    /// Each replica's sums and weights so far, as `f64`.
+    sums: Vec<Vec<Tensor>>,
+    weights: Vec<Vec<Tensor>>,
+    /// Losses that have no graph, with their replicas. Their failure must still skip the step.
+    constants: Vec<(usize, Tensor)>,
+}
+
+impl<'a, M: Module + Sync> Step<'a, M> {
+    pub fn new(model: &'a DataParallel<M>, is_weighted: bool) -> Self {
+        let params: Vec<Vec<Param>> = model.modules.iter().map(Module::params).collect();
+        let mut places = HashMap::new();
+        for (replica, own) in params.iter().enumerate() {
+            for (at, (param, first)) in own.iter().zip(&params[0]).enumerate() {
+                param.set_trainable(first.is_trainable());
+                places.insert(param.id(), (replica, at));
+            }
+        }
+        let gradients = vec![vec![None; params[0].len()]; params.len()];
+        let (sums, weights) = (vec![Vec::new(); params.len()], vec![Vec::new(); params.len()]);
+        let (others, constants) = Default::default();
+        Self { model, is_weighted, params, places, gradients, others, sums, weights, constants }
+    }
+
+    pub fn run<const N: usize>(
+        mut self,
+        batch: [&Tensor; N],
+        loss: impl Fn(&M, [&Tensor; N]) -> Loss + Sync,
+    ) -> Result<(Tensor, Gradients)> {
+        let (model, is_alone) = (self.model, self.model.world.size() == 1);
+        let mut estimate = None;
+        let forward = self.all_but_last_pass(batch, loss, &mut estimate);
+        let terms = forward.as_ref().map_or(&[][..], |(_, terms)| terms);
+        let order = order_of(terms);
+        let own = forward.as_ref().map_err(Error::clone).map(|&(examples, _)| Plan {
+            examples,
+            loss_dtype: terms.first().map_or(DType::F64, |term| term.loss.dtype()),
+            arrivals: self.arrivals(&order),
+        });
+        let weighted = if self.is_weighted { ", weighted" } else { "" };
+        let signature =
+            if is_alone { String::new() } else { signature(&self.params[0]) + weighted };
+        let plan = Plan::agree(own, model.world, &signature)?;
+        ensure!(
+            plan.arrivals.iter().any(|&arrival| arrival > 0) || (is_alone && !order.is_empty()),
+            Autograd,
+            "the loss depends on no parameter, or was computed under `no_grad`"
+        );
+
+        let mut team = Team::new(model.world, &model.devices);
+        let totals = match self.is_weighted {
+            true => self.total(&team, &self.weights)?,
+            false => self.everywhere(plan.examples),
+        };
+        // Alone, the estimate of a count of examples is exact.
+        if let Some(estimate) = estimate.filter(|_| self.is_weighted || !is_alone) {
+            self.rescale(&(estimate / &totals[0]))?;
+        }
+        self.last_pass(terms, &order, &totals, &plan, &mut team)?;
+        let loss = (&self.total(&team, &self.sums)?[0] / &totals[0]).cast(plan.loss_dtype);
+        model.share_buffers(&team)?;
+
+        let others = self.others.into_iter().map(|(id, gradient)| (id, Tensor::of(gradient)));
+        let mut gradients = Gradients::from_leaves(others);
+        gradients.spans_ranks = !is_alone;
+        for (row, params) in self.gradients.into_iter().zip(&self.params) {
+            for ((gradient, param), first) in row.into_iter().zip(params).zip(&self.params[0]) {
+                if let Some(gradient) = gradient {
+                    gradients.insert_replica(param.id(), first.id(), Tensor::of(gradient));
+                }
+            }
+        }
+        Ok((loss, gradients))
+    }
+
+    /// Returns the number of examples and the last round's terms. If there were other rounds, their
+    /// divisor is left in `estimate`.
+    fn all_but_last_pass<const N: usize>(
+        &mut self,
+        batch: [&Tensor; N],
+        loss: impl Fn(&M, [&Tensor; N]) -> Loss + Sync,
+        estimate: &mut Option<Tensor>,
+    ) -> Result<(usize, Vec<Term>)> {
+        self.model.check_replicas(&self.params)?;
+        let mut shares = Shares::new(self.model, batch, true)?;
+        let (mut terms, mut divisors) = (self.note(shares.run(0, &loss)?)?, Vec::new());
+        for round in 1..shares.rounds {
+            if divisors.is_empty() {
+                divisors = self.estimate(shares.examples, shares.rounds);
+                *estimate = Some(divisors[0].clone());
+            }
+            // Later rounds may need what lies behind the batch, or behind a captured tensor.
+            let (pass, roots) = (Pass { retain: true, only: None }, roots(&terms, &divisors)?);
+            pass.run_through(&order_of(&terms), roots, &mut |id, part| {
+                self.add(id, part).map(drop)
+            })?;
+            drop(terms);
+            terms = self.note(shares.run(round, &loss)?)?;
+        }
+        Ok((shares.examples, terms))
+    }
+
+    /// Checks what the user's code gave, and counts it.
+    fn note(&mut self, pieces: Vec<Piece<Loss>>) -> Result<Vec<Term>> {
+        let note = |Piece { replica, examples, output: (loss, weight) }: Piece<Loss>| {
+            let device = &self.model.devices[replica];
+            let number = |x: &Tensor| x.detach().reshape(()).cast(DType::F64).to(device).0;
+            let check = || {
+                let (count, dtype) = (loss.numel()?, loss.dtype()?);
+                ensure!(count == 1, Autograd, "a loss is one number, not {count}; take the mean");
+                ensure!(dtype.is_float(), Autograd, "a loss is a real float, not {dtype}");
+                let transformed = loss.valid()?.value().is_transformed();
+                ensure!(!transformed, Autograd, "`backward` does not work inside a transform");
+                let count = weight.as_ref().map_or(Ok(1), Tensor::numel)?;
+                ensure!(count == 1, Shape, "a weight is one number, not {count}; sum them");
+                Ok((loss.to(device).0?, number(&loss)?, weight.as_ref().map(number).transpose()?))
+            };
+            let blame = |error: Error| error.prefixed(&format!("the replica on {device}: "));
+            let (loss, number, weight) = check().map_err(blame)?;
+            let factor = if weight.is_some() { 1.0 } else { examples as f64 };
+            if loss.node().is_none() {
+                self.constants.push((replica, Tensor::of(number.clone())));
+            }
+            self.sums[replica].push(Tensor::of(number) * factor);
+            self.weights[replica].extend(weight.map(Tensor::of));
+            Ok(Term { replica, loss, factor })
+        };
+        pieces.into_iter().map(note).collect()
+    }
+
+    /// A guess at the total weight, after the first round. It keeps gradients near their final size.
+    fn estimate(&self, examples: usize, rounds: usize) -> Vec<Tensor> {
+        let (devices, ranks) = (&self.model.devices, self.model.world.size());
+        if !self.is_weighted {
+            return self.everywhere(examples * ranks);
+        }
+        let known: Vec<Tensor> = self.weights.concat().iter().map(|w| w.to(&devices[0])).collect();
+        let guess = Tensor::stack(&known, 0).sum_all() * (rounds * ranks);
+        super::broadcast(&guess.eq(0).if_else(examples * ranks, &guess), devices)
+    }
+
+    fn everywhere(&self, count: usize) -> Vec<Tensor> {
+        let devices = self.model.devices.iter();
+        devices.map(|device| Tensor::full((), count as f64, (device, DType::F64))).collect()
+    }
+
+    /// The sum of the numbers of all replicas and ranks, for each replica.
+    fn total(&self, team: &Team<'_>, numbers: &[Vec<Tensor>]) -> Result<Vec<Tensor>> {
+        let own = |(numbers, device): (&Vec<Tensor>, _)| {
+            let sum = numbers.iter().cloned().reduce(|sum, number| sum + number);
+            sum.unwrap_or_else(|| Tensor::zeros((), (device, DType::F64))).0
+        };
+        let parts = numbers.iter().zip(&self.model.devices).map(own).collect::<Result<_>>()?;
+        Ok(team.sum(parts)?.into_iter().map(Tensor::of).collect())
+    }
+
+    fn rescale(&mut self, factor: &Tensor) -> Result<()> {
+        let mut copies = HashMap::new();
+        for gradient in
+            self.gradients.iter_mut().flatten().flatten().chain(self.others.values_mut())
+        {
+            let (device, dtype) = (crate::Device(gradient.device()), gradient.dtype());
+            let factor = copies.entry(gradient.device()).or_insert_with(|| factor.to(&device));
+            *gradient = (Tensor::of(gradient.clone()) * &*factor).cast(dtype).0?;
+        }
+        Ok(())
+    }
+
+    /// See [`Plan::arrivals`].
+    fn arrivals(&self, order: &[&Node]) -> Vec<usize> {
+        let has_gradient = |at: usize| self.gradients.iter().any(|row| row[at].is_some());
+        let mut arrivals =
+            Vec::from_iter((0..self.params[0].len()).map(|at| has_gradient(at).into()));
+        let mut found = vec![0; self.params.len()];
+        for &(replica, at) in order.iter().rev().filter_map(|node| self.places.get(&node.leaf()?)) {
+            found[replica] += 1;
+            arrivals[at] = found[replica].max(arrivals[at]);
+        }
+        arrivals
+    }
+
+    /// Adds `part` to a leaf's gradient. Returns its position, if it is a parameter.
+    fn add(&mut self, id: LeafId, part: Value) -> Result<Option<usize>> {
+        let (place, mut part) = (self.places.get(&id).copied(), part.detach());
+        let earlier = match place {
+            Some((replica, at)) => self.gradients[replica][at].take(),
+            None => self.others.remove(&id),
+        };
+        if let Some(earlier) = earlier {
+            part = earlier.plus(part)?;
+        }
+        match place {
+            Some((replica, at)) => self.gradients[replica][at] = Some(part),
+            None => drop(self.others.insert(id, part)),
+        }
+        Ok(place.map(|(_, at)| at))
+    }
+
+    /// Queues each bucket's all-reduce as soon as its gradients, and those of earlier buckets, are.
+    fn last_pass(
+        &mut self,
+        terms: &[Term],
+        order: &[&Node],
+        totals: &[Tensor],
+        plan: &Plan,
+        team: &mut Team<'_>,
+    ) -> Result<()> {
+        let buckets = plan.buckets(&self.params[0], self.model.bucket_bytes);
+        for (replica, loss) in std::mem::take(&mut self.constants) {
+            let zero = loss.isnan().if_else(0, 0);
+            for &at in buckets.iter().flatten() {
+                let param = self.params[replica][at].clone();
+                self.add(param.id(), zero.cast(param.dtype()).broadcast_to(param.shape()).0?)?;
+            }
+        }
+        let mut awaited = vec![0; self.params[0].len()];
+        let places = order.iter().filter_map(|node| self.places.get(&node.leaf()?));
+        places.for_each(|&(_, at)| awaited[at] += 1);
+        let mut buckets = buckets.iter().peekable();
+        let mut found = |id, part| {
+            if let Some(at) = self.add(id, part)? {
+                awaited[at] -= 1;
+            }
+            while let Some(full) =
+                buckets.next_if(|bucket| bucket.iter().all(|&at| awaited[at] == 0))
+            {
+                team.reduce(&self.params[0], full, &mut self.gradients)?;
+            }
+            Ok(())
+        };
+        let outcome = roots(terms, totals)
+            .and_then(|roots| Pass::default().run_through(order, roots, &mut found));
+        if self.model.world.size() == 1 {
+            outcome.clone()?;
+        }
+        if let Err(error) = &outcome {
+            let failed = Array::failed(&[], DType::F64, self.model.devices[0].0, error)?;
+            self.sums[0].push(Tensor::of(failed.into()));
+        }
+        for bucket in buckets {
+            if let Err(error) = &outcome {
+                for &at in bucket {
+                    let Spec { shape, dtype, device } =
+                        Value::from(self.params[0][at].array()).spec();
+                    self.gradients[0][at] =
+                        Some(Array::failed(&shape, dtype, device, error)?.into());
+                }
+            }
+            team.reduce(&self.params[0], bucket, &mut self.gradients)?;
+        }
+        Ok(())
+    }
+}
+
+fn order_of(terms: &[Term]) -> Vec<&Node> {
+    interleaved_order(&Vec::from_iter(terms.iter().filter_map(|term| Some(&**term.loss.node()?))))
+}
+
+/// Each term that has a graph, with its cotangent.
+fn roots<'a>(terms: &'a [Term], divisors: &[Tensor]) -> Result<Vec<(&'a Node, Value)>> {
+    let root = |term: &'a Term, node: &'a Node| {
+        let unit = Tensor::of(Tensor::of(term.loss.clone()).valid()?.unit_cotangent()?);
+        let cotangent = unit.cast(DType::F64) * term.factor / &divisors[term.replica];
+        Ok((node, cotangent.cast(term.loss.dtype()).0?))
+    };
+    terms.iter().filter_map(|term| Some(root(term, term.loss.node()?))).collect()
+}

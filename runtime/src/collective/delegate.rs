@@ -1,0 +1,73 @@
+//! A bound on the time of library calls that cannot be interrupted.
+//!
+//! They run on a thread of their own, one at a time. When one takes too long its caller gives up, and
+//! the call keeps whatever it owns.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::{Result, bail, ensure};
+
+/// Long enough for one rank to evaluate or save while the others wait.
+static TIMEOUT: Mutex<Duration> = Mutex::new(Duration::from_secs(600));
+
+/// How long a collective waits for the other members of its group.
+pub fn timeout() -> Duration {
+    *TIMEOUT.lock()
+}
+
+/// Sets [`timeout`] for collectives that have not begun.
+pub fn set_timeout(limit: Duration) {
+    *TIMEOUT.lock() = limit;
+}
+
+/// The thread that makes all calls of one library.
+pub struct Delegate {
+    library: &'static str,
+    calls: Sender<Box<dyn FnOnce() + Send>>,
+    stuck: AtomicBool,
+}
+
+impl Delegate {
+    /// Starts the thread. If that fails, so does every call.
+    pub fn start(library: &'static str) -> Self {
+        let (calls, queue) = channel::<Box<dyn FnOnce() + Send>>();
+        let thread = std::thread::Builder::new().name(format!("cantus {library}"));
+        let _ = thread.spawn(move || queue.into_iter().for_each(|call| call()));
+        Self { library, calls, stuck: AtomicBool::new(false) }
+    }
+
+    /// Runs `call`, and waits for it for at most `limit`. Once a call has run out of time, all fail.
+    pub fn run<T: Send + 'static>(
+        &self,
+        limit: Duration,
+        call: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let library = self.library;
+        ensure!(!self.is_stuck(), Device, "an earlier call of {library} has not returned");
+        let (reply, outcome) = channel();
+        let _ = self.calls.send(Box::new(move || drop(reply.send(call()))));
+        match outcome.recv_timeout(limit) {
+            Ok(result) => result,
+            Err(RecvTimeoutError::Disconnected) => {
+                bail!(Device, "the thread of {library} has died")
+            }
+            Err(RecvTimeoutError::Timeout) => {
+                self.stuck.store(true, Ordering::Relaxed);
+                bail!(
+                    Device,
+                    "{library} did not finish within {limit:?}: a member of the group has stalled or \
+                     died; if it is only slow, raise CANTUS_TIMEOUT"
+                )
+            }
+        }
+    }
+
+    /// Whether a call has run out of time.
+    pub fn is_stuck(&self) -> bool {
+        self.stuck.load(Ordering::Relaxed)
+    }
+}

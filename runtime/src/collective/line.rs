@@ -1,0 +1,63 @@
+//! A communication thread and its queue.
+
+use std::sync::Arc;
+
+use crate::memory::BufferSlot;
+use crate::sched::{self, Mailbox, run_in_order};
+use crate::{Array, Buffer, Error, Load, waiting};
+
+const RUN_AHEAD: Load = Load { ops: 1024, bytes: usize::MAX };
+
+struct Job {
+    inputs: Vec<Array>,
+    work: Box<dyn FnOnce(u64, Vec<Array>) + Send>,
+}
+
+impl sched::Job for Job {
+    type Value = Buffer;
+    type Error = Error;
+
+    fn inputs(&self) -> impl DoubleEndedIterator<Item = &BufferSlot> {
+        self.inputs.iter().map(|input| &*input.slot)
+    }
+
+    fn bytes(&self) -> usize {
+        0
+    }
+
+    fn is_barrier(&self) -> bool {
+        false
+    }
+
+    fn accepts_failure(&self) -> bool {
+        true
+    }
+
+    /// Dropping the work fails the promises that it owns.
+    fn fail(self, _: Error) {}
+}
+
+pub(super) struct Line(Arc<Mailbox<Job>>);
+
+impl Line {
+    /// If no thread can be started, or it dies, all work fails.
+    pub fn start(name: &str) -> Self {
+        struct Serving(Arc<Mailbox<Job>>);
+        impl Drop for Serving {
+            fn drop(&mut self) {
+                self.0.close();
+            }
+        }
+        let mailbox = Arc::new(Mailbox::new(RUN_AHEAD));
+        let serving = Serving(mailbox.clone());
+        let _ = std::thread::Builder::new().name(format!("cantus {name}")).spawn(move || {
+            run_in_order(&serving.0, |number, job: Job| (job.work)(number, job.inputs));
+        });
+        Self(mailbox)
+    }
+
+    /// Queues `work`, which gets its sequence number and `inputs` once each is filled or has failed.
+    pub fn post(&self, inputs: Vec<Array>, work: impl FnOnce(u64, Vec<Array>) + Send + 'static) {
+        self.0.post(Job { inputs, work: Box::new(work) }, 0, waiting::may_wait_for_room());
+    }
+}

@@ -1,0 +1,125 @@
+//! Ranks train as one process does.
+
+use cantus::prelude::*;
+
+use crate::launch::on_ranks;
+use crate::oracle::{Mlp, assert_close, cpu};
+
+/// This rank's part of the first `examples` rows.
+pub fn shard(world: World, batch: &[Tensor; 2], examples: usize) -> [Tensor; 2] {
+    let start = |rank: usize| (examples * rank).div_ceil(world.size());
+    let (start, end) = (start(world.rank()), start(world.rank() + 1));
+    batch.each_ref().map(|x| x.narrow(0, start, end - start))
+}
+
+pub fn assert_alike(world: World, model: &DataParallel<Mlp>) {
+    let first = world.broadcast(&model.module().weights(), 0);
+    model.replicas().for_each(|net| assert_close(&net.weights(), &first, 0.0, "a replica"));
+}
+
+pub fn follow_one_process(world: World, devices: &[Device], steps: usize) {
+    let (single, own) = (Mlp::new(&cpu()), Mlp::new(&cpu()));
+    own.params().iter().for_each(|p| p.set(&(p.tensor() + world.rank())).unwrap());
+    let model = DataParallel::new(own, devices).unwrap().bucket_bytes(2000).micro_batch(9);
+    let mut alone = optim::AdamW::new(single.params(), 0.01);
+    let mut together = optim::AdamW::new(model.params(), 0.01);
+    for (step, examples) in [37, 1, 19, 3].into_iter().cycle().take(steps).enumerate() {
+        let batch = Mlp::batch(step as u64, &cpu());
+        let expected = single.loss(batch.each_ref().map(|x| x.narrow(0, 0, examples)).each_ref());
+        let own = shard(world, &batch, examples);
+        let (loss, gradients) = model.backward(own.each_ref(), Mlp::loss).unwrap();
+        for (optimizer, mut gradients) in
+            [(&mut alone, expected.backward().unwrap()), (&mut together, gradients)]
+        {
+            gradients.clip_norm(0.3).unwrap();
+            optimizer.step(&gradients).unwrap();
+        }
+        assert_close(&loss, &expected, 1e-9, "the loss");
+    }
+    assert_close(&model.module().weights(), &single.weights(), 1e-9, "the weights");
+    assert_alike(world, &model);
+}
+
+#[test]
+fn ranks_start_from_the_first_and_follow_one_loss_curve_on_uneven_and_tiny_batches() {
+    on_ranks(&[1, 2, 4], |world| {
+        follow_one_process(world, &world.devices(), 12);
+        follow_one_process(world, &Vec::from_iter((0..=world.rank()).map(Device::cpu)), 8);
+    });
+}
+
+#[test]
+fn a_parameter_has_a_gradient_if_any_rank_has_used_it() {
+    on_ranks(&[2, 4], |world| {
+        let params = [(); 3].map(|()| Param::new(Tensor::from(2.0)).unwrap());
+        let model = DataParallel::new(params, &[cpu()]).unwrap().bucket_bytes(1);
+        let x = Tensor::from([1.0 + world.rank() as f64]);
+        let loss = |p: &[Param; 3], [x]: [&Tensor; 1]| match world.rank() {
+            0 => x.sum_all() * p[0].tensor(),
+            1 => x.sum_all() * p[1].tensor() + p[0].tensor(),
+            _ => x.sum_all(),
+        };
+        let (_, gradients) = model.backward([&x], loss).unwrap();
+        let gradient = |p: &Param| Some(gradients.get(p)?.item::<f64>().unwrap());
+        let expected = Some(2.0 / world.size() as f64);
+        assert_eq!(model.module().each_ref().map(gradient), [expected, expected, None]);
+    });
+}
+
+#[test]
+fn weights_count_across_ranks_and_micro_batches() {
+    on_ranks(&[2, 4], |world| {
+        let batch = [Tensor::from([1., 2., 3., 4., 5.]), Tensor::from([0., 1., 0., 0., 3.])];
+        for (examples, micro_batch, mean) in [(5, 9, 4.25), (5, 1, 4.25), (2, 1, 2.0)] {
+            let model =
+                DataParallel::new(Param::new(Tensor::from(2.0)).unwrap(), &[cpu()]).unwrap();
+            let (model, own) = (model.micro_batch(micro_batch), shard(world, &batch, examples));
+            let sums =
+                |p: &Param, [x, w]: [&Tensor; 2]| [(x * w * p.tensor()).sum_all(), w.sum_all()];
+            let (loss, gradients) = model.backward_weighted(own.each_ref(), sums).unwrap();
+            assert_close(&loss, &Tensor::from(2.0 * mean), 1e-12, "the loss");
+            assert_close(
+                &gradients.wrt(model.module()),
+                &Tensor::from(mean),
+                1e-12,
+                "the gradient",
+            );
+        }
+    });
+}
+
+#[test]
+fn ranks_end_a_pass_with_the_first_ones_statistics() {
+    on_ranks(&[2], |world| {
+        let norm = || nn::BatchNorm::new(1, (&cpu(), DType::F64)).unwrap();
+        let (first, model) = (norm(), DataParallel::new(norm(), &[cpu()]).unwrap());
+        let x = Tensor::from([[1.], [4.]]);
+        drop(first.forward(&x));
+        drop(model.backward([&(&x + world.rank())], |net, [x]| net.forward(x).mean_all()).unwrap());
+        for ((name, got), (_, want)) in model.named_buffers().iter().zip(first.named_buffers()) {
+            assert_close(&got.tensor(), &want.tensor(), 0.0, name);
+        }
+    });
+}
+
+#[test]
+fn dropout_differs_among_ranks_and_follows_from_the_first_ones_generator() {
+    on_ranks(&[2], |world| {
+        let ones = Param::new(Tensor::ones(64, &cpu())).unwrap();
+        let model = DataParallel::new(ones, &[cpu()]).unwrap();
+        let masks = |examples: usize| {
+            let x = Tensor::full(examples, 1 + world.rank() as i64, &cpu());
+            let loss = |p: &Param, [x]: [&Tensor; 1]| (p.tensor().dropout(0.5) * x).sum_all();
+            let (_, gradients) = model.backward([&x], loss).unwrap();
+            gradients.wrt(model.module()).to_vec::<f32>().unwrap()
+        };
+        // The second rank draws nothing here, and must keep up all the same.
+        masks(1 - world.rank());
+        let state = world.broadcast(&Tensor::new(Generator::global().state(), &cpu()), 0);
+        let both = masks(1);
+        assert!([0., 1., 2., 3.].iter().all(|sum| both.contains(sum)), "{both:?}");
+        assert_ne!(masks(1), both);
+        Generator::global().set_state(state.to_vec::<u64>().unwrap().try_into().unwrap());
+        assert_eq!(masks(1), both);
+    });
+}
