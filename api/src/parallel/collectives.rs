@@ -95,7 +95,7 @@ pub(super) fn join_rows(rows: Value, axis: usize) -> Result<Value> {
 pub(super) fn cut_into_rows(whole: Value, axis: usize, count: usize) -> Result<Value> {
     let mut shape = Shape::from_slice(whole.shape());
     let len = shape[axis];
-    ensure!(len % count == 0, Shape, "an axis of length {len} has no {count} equal parts");
+    ensure!(len.is_multiple_of(count), Shape, "an axis of length {len} has no {count} equal parts");
     shape[axis] /= count;
     shape.insert(axis, count);
     let order: Shape = [axis].into_iter().chain(0..axis).chain(axis + 1..shape.len()).collect();

@@ -197,7 +197,8 @@ impl<'a, M: Module + Sync> Step<'a, M> {
             self.gradients.iter_mut().flatten().flatten().chain(self.others.values_mut())
         {
             let (device, dtype) = (crate::Device(gradient.device()), gradient.dtype());
-            let factor = copies.entry(gradient.device()).or_insert_with(|| factor.to(&device));
+            let factor =
+                copies.entry(gradient.device().name()).or_insert_with(|| factor.to(&device));
             *gradient = (Tensor::of(gradient.clone()) * &*factor).cast(dtype).0?;
         }
         Ok(())

@@ -23,9 +23,11 @@ fn collect(parts: Vec<Tensor>) -> Tensor {
 }
 
 type Collective = fn(&[Tensor]) -> Vec<Tensor>;
+type Definition = fn(&Tensor) -> Tensor;
+type Function<'a> = &'a dyn Fn(&Tensor) -> Tensor;
 
 /// Each collective, and what it does to rows of shape `[members, 2, 12]` on one device.
-const CASES: [(Collective, fn(&Tensor) -> Tensor); 6] = [
+const CASES: [(Collective, Definition); 6] = [
     (|x| all_reduce(x), |x| repeat(x, x.sum(0))),
     (|x| all_gather(x, 0), |x| repeat(x, x.flatten(0, 1))),
     (|x| all_gather(x, -1), |x| repeat(x, x.transpose(0, 1).flatten(1, 2))),
@@ -65,7 +67,7 @@ fn collectives_have_the_derivatives_and_batches_of_their_definitions() {
         let plain = |x: &Tensor| definition(&x.sin()).square();
         let (x, batch) =
             (random(&[devices.len(), 2, 12], 1), random(&[3, devices.len(), 2, 12], 2));
-        let transforms: [&dyn Fn(&dyn Fn(&Tensor) -> Tensor) -> Tensor; 6] = [
+        let transforms: [&dyn Fn(Function<'_>) -> Tensor; 6] = [
             &|f| jacobian(f)(&x),
             &|f| jacobian_forward(f)(&x),
             &|f| vmap(f)(&batch),

@@ -1,5 +1,6 @@
-//! Data parallelism together with clipping, BatchNorm and mixed precision.
+//! Data parallelism together with clipping, BatchNorm, mixed precision and checkpoints.
 
+use cantus::io::Checkpoint;
 use cantus::prelude::*;
 
 use crate::fixtures::{Mlp, assert_close, batch, own_device, random, values, weights};
@@ -88,4 +89,36 @@ fn autocast_reaches_every_replica_and_an_overflow_on_one_skips_the_step_on_all()
     let gradients = single.forward(&x).mean_all().backward().unwrap();
     optim::Sgd::new(single.params(), 1.0).step(&gradients).unwrap();
     assert!(model.replicas().all(|replica| weights(replica) == weights(&single)));
+}
+
+#[test]
+fn a_checkpoint_resumes_on_another_number_of_replicas() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.safetensors");
+    let start = |count| {
+        let model = DataParallel::new(Mlp::new(&Device::cpu(0)), &devices(count)).unwrap();
+        (optim::AdamW::new(model.params(), 0.05), model)
+    };
+    let train = |(optimizer, model): &mut (optim::AdamW, DataParallel<Mlp>), first: u64| {
+        for batch in (first..first + 4).map(|step| batch(9, step, &Device::cpu(0))) {
+            optimizer.step(&model.backward(batch.each_ref(), Mlp::loss).unwrap().1).unwrap();
+        }
+    };
+    let mut run = start(2);
+    train(&mut run, 0);
+    Checkpoint::new().model("model", &run.1).part("optimizer", &mut run.0).save(&path).unwrap();
+    let (plain, saved) = (Mlp::new(&Device::cpu(0)), weights(run.1.module()));
+    Checkpoint::new().model("model", &plain).load_only(&path).unwrap();
+    assert_eq!(weights(&plain), saved);
+    train(&mut run, 4);
+    for count in 1..=4 {
+        let mut resumed = start(count);
+        let checkpoint = Checkpoint::new().model("model", &resumed.1);
+        checkpoint.part("optimizer", &mut resumed.0).load(&path).unwrap();
+        train(&mut resumed, 4);
+        let (model, expected) = (&resumed.1, run.1.module());
+        assert!(model.replicas().all(|replica| weights(replica) == weights(model.module())));
+        assert_close(&model.module().hidden.weight.tensor(), &expected.hidden.weight.tensor());
+        assert!(count != 2 || weights(model.module()) == weights(expected));
+    }
 }
