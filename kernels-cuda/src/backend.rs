@@ -12,8 +12,9 @@ use cantus_runtime::{
 };
 
 use crate::blas::Blas;
+use crate::cudnn::Cudnn;
 use crate::driver::Function;
-use crate::launcher::{Launch, Launcher, Product};
+use crate::launcher::{Launch, Launcher, Problem, Product};
 use crate::open::{self, Gpu, with_room};
 use crate::streams::{Status, Streams};
 use crate::{compiler, kernels};
@@ -22,6 +23,7 @@ pub struct Cuda {
     gpu: Arc<Gpu>,
     streams: Streams,
     blas: Option<Blas>,
+    cudnn: Option<Cudnn>,
     functions: HashMap<Box<[u8]>, Function>,
     /// Those of the op at hand.
     statuses: VecDeque<Status>,
@@ -35,8 +37,9 @@ impl Cuda {
         let _ = streams.context.bind();
         // Made at once, so that whether it starts does not depend on what memory is left later.
         let blas = Blas::new(&streams.compute);
+        let cudnn = Cudnn::new(&gpu, &streams.compute);
         let (functions, statuses, peers) = Default::default();
-        Self { gpu, streams, blas, functions, statuses, peers }
+        Self { gpu, streams, blas, cudnn, functions, statuses, peers }
     }
 
     /// The driver reports a fault at whichever call comes next. This tells it from that call's own.
@@ -99,7 +102,16 @@ impl Backend for Cuda {
         operands: &[Operand<'_>],
         condition: Option<Operand<'_>>,
     ) -> Result<()> {
-        let outcome = kernels::update(self, program, operands, condition);
+        self.update_all(program, &[operands.to_vec()], condition)
+    }
+
+    fn update_all(
+        &mut self,
+        program: &Program,
+        lists: &[Vec<Operand<'_>>],
+        condition: Option<Operand<'_>>,
+    ) -> Result<()> {
+        let outcome = kernels::update(self, program, lists, condition);
         self.diagnose(outcome)
     }
 
@@ -149,6 +161,21 @@ impl Launcher for Cuda {
         let Some(blas) = &self.blas else { return Ok(false) };
         // SAFETY: as in `launch`.
         with_room(|| unsafe { blas.multiply(product, self.gpu.tf32.load(Ordering::Relaxed)) })
+    }
+
+    fn can_solve(&mut self, problem: &Problem) -> Result<bool> {
+        self.cudnn.as_mut().map_or(Ok(false), |cudnn| cudnn.can_solve(problem))
+    }
+
+    fn solve(
+        &mut self,
+        problem: &Problem,
+        addresses: &[u64],
+        scratch: &'static Allocator,
+    ) -> Result<bool> {
+        let Some(cudnn) = &mut self.cudnn else { return Ok(false) };
+        // SAFETY: as in `launch`.
+        unsafe { cudnn.solve(problem, addresses, scratch) }
     }
 
     fn status(&mut self, explain: Box<dyn FnOnce([u64; 2]) -> Error + Send>) -> Result<u64> {

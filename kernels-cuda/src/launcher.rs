@@ -1,7 +1,7 @@
 //! What the kernels need from a GPU. They know nothing of the driver, so their sources can also be
 //! collected and compiled on a machine that has none.
 
-use cantus_runtime::{DType, Error, Result};
+use cantus_runtime::{Allocator, DType, Error, Result};
 
 /// One kernel and its grid.
 pub struct Launch<'a> {
@@ -47,6 +47,61 @@ pub struct Product {
     pub output: u64,
 }
 
+/// A tensor of four axes for cuDNN. Its address is a multiple of 16, and no length is zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Geometry {
+    /// The lengths of its axes.
+    pub shape: [usize; 4],
+    /// In elements; none is zero.
+    pub strides: [usize; 4],
+}
+
+impl Geometry {
+    /// In row-major order.
+    pub fn packed(shape: [usize; 4]) -> Self {
+        let [_, b, c, d] = shape;
+        Self { shape, strides: [b * c * d, c * d, d, 1] }
+    }
+
+    /// With its last two axes exchanged.
+    pub fn transposed(mut self) -> Self {
+        self.shape.swap(2, 3);
+        self.strides.swap(2, 3);
+        self
+    }
+}
+
+/// A convolution of `x` by `w` that gives `y`, whose tensors come in that order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Convolution {
+    /// The position of the tensor that is computed from the other two.
+    pub unknown: usize,
+    /// Each pair is height, then width.
+    pub stride: [usize; 2],
+    /// The distance between taps.
+    pub dilation: [usize; 2],
+    /// Before the input and after it.
+    pub padding: [[usize; 2]; 2],
+}
+
+/// What cuDNN is asked to compute.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Routine {
+    /// Any of the three forms.
+    Convolution(Convolution),
+}
+
+/// All that a plan of cuDNN depends on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Problem {
+    /// It says which tensors there are.
+    pub routine: Routine,
+    /// A floating-point dtype. Half types accumulate in `f32`.
+    pub dtype: DType,
+    /// Inputs and outputs.
+    pub tensors: Vec<Geometry>,
+}
+
 /// Queues work on a device's compute stream, in order. Nothing here waits for the device.
 pub trait Launcher {
     /// Compiles the kernel if it is new, and launches it.
@@ -55,6 +110,22 @@ pub trait Launcher {
     /// Multiplies with cuBLAS. Returns false, having done nothing, if that is not installed or cannot
     /// take these sizes.
     fn multiply(&mut self, product: &Product) -> Result<bool>;
+
+    /// Whether cuDNN is installed and has a deterministic plan for `problem`.
+    fn can_solve(&mut self, _problem: &Problem) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Runs that plan on an address for each tensor. Returns false, having done nothing, if cuDNN
+    /// refuses.
+    fn solve(
+        &mut self,
+        _problem: &Problem,
+        _addresses: &[u64],
+        _scratch: &'static Allocator,
+    ) -> Result<bool> {
+        Ok(false)
+    }
 
     /// The address of two zeroed 64-bit words for the op at hand. A kernel that meets bad data stays in
     /// bounds and makes the first word non-zero; the op's output then fails with `explain` of both.

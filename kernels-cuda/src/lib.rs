@@ -8,6 +8,7 @@
 mod backend;
 mod blas;
 mod compiler;
+mod cudnn;
 mod driver;
 pub mod kernels;
 pub mod launcher;

@@ -45,8 +45,9 @@ pub fn with_room<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
 pub fn spawn(name: &str, index: usize) -> Result<Device> {
     let context = Context::open(index)?;
     let (target, model) = (Target::for_arch(context.arch)?, context.model()?);
-    // Loaded before the actor exists, so that at exit the actor is stopped before cuBLAS is.
+    // Loaded before the actor exists, so that at exit the actor is stopped before they are.
     let _ = load::cublas();
+    let _ = load::cudnn::api();
     let streams = Streams::new(name, context)?;
     let gpu = Arc::new(Gpu { context, target, model, tf32: AtomicBool::new(false) });
     let (residence, shared) = (Residence::Linked(Box::new(context), "cuda"), gpu.clone());
@@ -63,7 +64,7 @@ pub fn describe(device: Device) -> Option<String> {
     Some(format!("{}, sm_{}, {gibibytes:.1} GiB", gpu.model, gpu.context.arch))
 }
 
-/// Says whether the products that `device` runs from now on may round `f32` factors to TF32. A device
+/// Says whether the products and convolutions that `device` runs from now on may round `f32` factors to TF32. A device
 /// of another back end is left as it is.
 pub fn allow_tf32(device: Device, allowed: bool) {
     if let Some(gpu) = gpu_of(device) {
@@ -75,5 +76,6 @@ pub fn allow_tf32(device: Device, allowed: bool) {
 pub fn libraries() -> Vec<(&'static str, Result<String>)> {
     let all = [("driver", load::driver()), ("NVRTC", load::nvrtc()), ("cuBLAS", load::cublas())];
     let all = all.into_iter().map(|(name, found)| (name, found.map(ToString::to_string)));
-    all.chain([("NCCL", crate::nccl::found())]).collect()
+    let cudnn = load::cudnn::api().map(ToString::to_string);
+    all.chain([("cuDNN", cudnn), ("NCCL", crate::nccl::found())]).collect()
 }

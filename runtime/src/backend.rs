@@ -94,6 +94,17 @@ pub trait Backend {
         condition: Option<Operand<'_>>,
     ) -> Result<()>;
 
+    /// [`update`](Self::update) for each list of operands, in any order: no list reads what another
+    /// overwrites. The lists may differ in shape, and in the dtypes that `program` leaves open.
+    fn update_all(
+        &mut self,
+        program: &Program,
+        lists: &[Vec<Operand<'_>>],
+        condition: Option<Operand<'_>>,
+    ) -> Result<()> {
+        lists.iter().try_for_each(|operands| self.update(program, operands, condition))
+    }
+
     /// Copies contiguous, non-empty `source` in host memory to packed `target` on the device.
     fn upload(&mut self, source: Operand<'_>, target: Operand<'_>) -> Result<()>;
 

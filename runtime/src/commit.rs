@@ -212,15 +212,29 @@ impl Apply {
         let condition = self.has_condition.then(|| all[all.len() - self.verdicts - 1]);
         let (states, operands) = all.split_at(self.states.len());
         let (mut states, mut operands) = (states.iter().copied(), operands.iter().copied());
+        let mut groups: Vec<(&Program, Vec<Vec<Operand>>)> = Vec::new();
         for (program, count) in &self.programs {
             let own = states.by_ref().take(program.results().len());
             let own: Vec<Operand> = own.chain(operands.by_ref().take(*count)).collect();
-            if !own[0].layout().is_empty() {
-                executor.call(|backend| backend.update(program, &own, condition))?;
+            if own[0].layout().is_empty() {
+                continue;
+            }
+            // Each state has one owner, so updates are independent and need not keep their order.
+            match groups.iter_mut().rfind(|(other, _)| is_same(program, other)) {
+                Some((_, lists)) => lists.push(own),
+                None => groups.push((program, vec![own])),
             }
         }
-        Ok(())
+        groups.iter().try_for_each(|(program, lists)| {
+            executor.call(|backend| backend.update_all(program, lists, condition))
+        })
     }
+}
+
+/// Optimizers share their programs, but each plain assignment makes its own, without constants.
+fn is_same(a: &Program, b: &Program) -> bool {
+    let plain = a.constants().is_empty() && b.constants().is_empty();
+    std::ptr::eq(a, b) || (plain && a.steps() == b.steps() && a.results() == b.results())
 }
 
 /// Whether a commit went through. A false condition is no failure.

@@ -15,6 +15,8 @@ use libloading::Library;
 
 use super::symbols;
 
+pub mod cudnn;
+
 /// The CUDA releases that work, newest first.
 const MAJORS: [u32; 2] = [13, 12];
 /// Where toolkits are installed without the loader being told.
@@ -216,7 +218,7 @@ fn folders(root: &Path) -> Vec<PathBuf> {
     for python in pythons {
         // CUDA 13's wheels share one folder, and CUDA 12's have one each.
         let wheel = |name| python.join(format!("site-packages/nvidia/{name}/lib"));
-        folders.extend(["cu13", "cuda_nvrtc", "cublas", "nccl"].map(wheel));
+        folders.extend(["cu13", "cuda_nvrtc", "cublas", "cudnn", "nccl"].map(wheel));
     }
     folders
 }

@@ -1,13 +1,14 @@
-//! The three forms of a convolution, each as one contraction with a group for each batch.
+//! The three forms of a convolution, by cuDNN where it can, and else each as one contraction with
+//! a group for each batch.
 
-use cantus_runtime::op::{Conv, ConvForm};
+use cantus_runtime::op::{Conv, ConvForm, Window};
 use cantus_runtime::{Allocator, Result};
 
 use super::contract::{Contraction, Plane};
-use super::fill;
 use super::strided::Strided;
 use super::walk::{Axis, Walk};
-use crate::launcher::Launcher;
+use super::{copy, fill};
+use crate::launcher::{Convolution, Geometry, Launcher, Problem, Routine};
 
 pub fn run(
     launcher: &mut dyn Launcher,
@@ -25,6 +26,9 @@ pub fn run(
         ConvForm::Input => (output, second, first),
         ConvForm::Weight => (first, output, second),
     };
+    if by_library(launcher, conv, [x, w, y], scratch)? {
+        return Ok(());
+    }
     let [stride, dilation, padding] =
         [conv.window.stride, conv.window.dilation, conv.window.padding].map(signed);
     let (samples, ins, outs) = (x.shape[0], w.shape[1], w.shape[0] / conv.groups);
@@ -69,6 +73,54 @@ pub fn run(
     };
     let (left, right, plane) = (second, first, Some(plane));
     Contraction { left, right, output, batch, rows, cols, depth, plane }.run(launcher, scratch)
+}
+
+fn by_library(
+    launcher: &mut dyn Launcher,
+    conv: &Conv,
+    tensors: [&Strided; 3],
+    scratch: &'static Allocator,
+) -> Result<bool> {
+    let Window { stride, dilation, padding, .. } = conv.window;
+    // Not all of cuDNN's kernels count beyond 32 bits.
+    let mut sizes =
+        [stride, dilation, padding].into_iter().flatten().chain(tensors.map(Strided::len));
+    if sizes.any(|size| size > i32::MAX as usize) {
+        return Ok(false);
+    }
+    let [Some(below), Some(right)] = [0, 1].map(|axis| padding_after(&conv.window, axis)) else {
+        return Ok(false);
+    };
+    let unknown = match conv.form {
+        ConvForm::Input => 0,
+        ConvForm::Weight => 1,
+        ConvForm::Output => 2,
+    };
+    let padding = [padding, [below, right]];
+    let packed =
+        |tensor: &Strided| Geometry::packed(std::array::from_fn(|axis| tensor.shape[axis]));
+    let problem = Problem {
+        routine: Routine::Convolution(Convolution { unknown, stride, dilation, padding }),
+        dtype: tensors[0].dtype,
+        tensors: tensors.map(packed).into(),
+    };
+    if !launcher.can_solve(&problem)? {
+        return Ok(false);
+    }
+    let packed = tensors.iter().map(|tensor| copy::packed(launcher, tensor, scratch));
+    let packed = packed.collect::<Result<Vec<_>>>()?;
+    let addresses: Vec<u64> = packed.iter().map(|(tensor, _)| tensor.address).collect();
+    launcher.solve(&problem, &addresses, scratch)
+}
+
+/// The padding after the input from which cuDNN works out the window's number of positions. Most of
+/// its engines want it equal to that before.
+fn padding_after(window: &Window, axis: usize) -> Option<usize> {
+    let (stride, before) = (window.stride[axis], window.padding[axis]);
+    let span = (window.kernel[axis] - 1) * window.dilation[axis] + 1;
+    let (needed, given) = ((window.output[axis] - 1) * stride + span, before + window.input[axis]);
+    let fits = |after: &usize| (needed..needed + stride).contains(&(given + after));
+    [before, needed.saturating_sub(given)].into_iter().find(fits)
 }
 
 fn signed(pair: [usize; 2]) -> [isize; 2] {

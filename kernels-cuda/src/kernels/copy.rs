@@ -1,11 +1,11 @@
 //! Moves or adds the elements of one view to another.
 
 use cantus_runtime::op::Write;
-use cantus_runtime::{DType, Result};
+use cantus_runtime::{Allocator, Buffer, DType, Result};
 
 use super::kernel::{Kernel, NUMBER, opaque};
 use super::strided::Strided;
-use super::walk::Walk;
+use super::walk::{VECTOR_BYTES, Walk};
 use crate::launcher::Launcher;
 
 /// The side of a tile in `transpose.cu`.
@@ -27,6 +27,22 @@ pub fn run(launcher: &mut dyn Launcher, from: &Strided, to: &Strided) -> Result<
         walk.has_aligned_rows(0, from, bytes) && walk.has_aligned_rows(1, to, bytes)
     }));
     each(launcher, Write::Set, [(from.address, unit), (to.address, unit)], &walk)
+}
+
+/// `tensor` in row-major order at an aligned address, with the scratch that it had to be copied to.
+pub fn packed(
+    launcher: &mut dyn Launcher,
+    tensor: &Strided,
+    scratch: &'static Allocator,
+) -> Result<(Strided, Option<Buffer>)> {
+    let walk = Walk::over(&[tensor], |_| true);
+    let is_dense = walk.len() == 1 || walk.inner().steps[0] == tensor.size() as isize;
+    if walk.axes.len() == 1 && is_dense && tensor.address.is_multiple_of(VECTOR_BYTES as u64) {
+        return Ok((tensor.clone(), None));
+    }
+    let (copy, buffer) = Strided::temporary(&tensor.shape, tensor.dtype, scratch)?;
+    run(launcher, tensor, &copy)?;
+    Ok((copy, Some(buffer)))
 }
 
 /// Sets or adds, converting if the dtypes differ.

@@ -22,7 +22,7 @@ pub const RESIDENT_BLOCKS: usize = 1024;
 
 /// Kernels loop over whatever work is beyond this many blocks.
 const MOST_BLOCKS: usize = 8 * RESIDENT_BLOCKS;
-const MOST_WORDS: usize = 512;
+pub const MOST_WORDS: usize = 512;
 
 /// A walk has room for a multiple of this many axes, so that nearly all share one source.
 const AXES: usize = 4;

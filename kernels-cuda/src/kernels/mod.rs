@@ -61,15 +61,15 @@ pub fn launch(
     }
 }
 
-/// Queues a kernel that overwrites the first operands with the results of `program`, as
-/// `Backend::update` describes it. The condition is read on the device.
+/// Queues kernels that overwrite the first operands of each list with the results of `program`, as
+/// `Backend::update_all` describes it. The condition is read on the device.
 pub fn update(
     launcher: &mut dyn Launcher,
     program: &Program,
-    operands: &[Operand<'_>],
+    lists: &[Vec<Operand<'_>>],
     condition: Option<Operand<'_>>,
 ) -> Result<()> {
-    let operands: Vec<Strided> = operands.iter().map(Strided::of).collect();
+    let lists = lists.iter().map(|operands| operands.iter().map(Strided::of).collect());
     let condition = condition.map(|flag| Strided::of(&flag).address);
-    map::run(launcher, program, &operands, &operands[..program.results().len()], condition)
+    map::update(launcher, program, lists, condition)
 }

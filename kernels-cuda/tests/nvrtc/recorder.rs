@@ -84,7 +84,16 @@ impl Backend for Recorder {
         operands: &[Operand<'_>],
         condition: Option<Operand<'_>>,
     ) -> Result<()> {
-        let outcome = kernels::update(self, program, operands, condition);
+        self.update_all(program, &[operands.to_vec()], condition)
+    }
+
+    fn update_all(
+        &mut self,
+        program: &Program,
+        lists: &[Vec<Operand<'_>>],
+        condition: Option<Operand<'_>>,
+    ) -> Result<()> {
+        let outcome = kernels::update(self, program, lists, condition);
         self.note(outcome)
     }
 

@@ -15,6 +15,14 @@ long setting(const char* name, long otherwise) {
     return text ? std::atol(text) : otherwise;
 }
 
+void note(const std::string& line) {
+    const char* path = std::getenv("CUDA_DOUBLE_LOG");
+    if (FILE* file = path ? std::fopen(path, "a") : nullptr) {
+        std::fprintf(file, "%s\n", line.c_str());
+        std::fclose(file);
+    }
+}
+
 Status refuse(Status status, const std::string& why) {
     std::fprintf(stderr, "CUDA test double: %s\n", why.c_str());
     return status;
@@ -86,7 +94,7 @@ Status cuInit(unsigned flags) {
 }
 
 Status cuDriverGetVersion(int* version) {
-    *version = 13000;
+    *version = setting("CUDA_DOUBLE_DRIVER_CUDA", 13000);
     return success;
 }
 

@@ -64,6 +64,9 @@ extern thread_local Context* current;
 // A number from the environment.
 long setting(const char* name, long otherwise);
 
+// Adds a line to the file that CUDA_DOUBLE_LOG names, if any.
+void note(const std::string& line);
+
 // Says on stderr how the caller broke the driver's rules, and returns `status`.
 Status refuse(Status status, const std::string& why);
 

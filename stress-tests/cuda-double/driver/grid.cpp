@@ -196,6 +196,7 @@ void catch_kernel_traps() {
 }
 
 Fault run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, const void* params) {
+    note("kernel " + std::to_string(Address(kernel.position)));
     running = &kernel;
     running_params = params;
     backwards = !backwards;

@@ -7,9 +7,12 @@
 
 mod collectives;
 mod crossing;
+mod cudnn;
 mod failure;
 mod layers;
+mod loading;
 mod oracle;
 mod pitfalls;
 mod primitives;
 mod process;
+mod updates;

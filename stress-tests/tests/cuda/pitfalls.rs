@@ -1,9 +1,10 @@
 //! Inputs that other tensor libraries have got wrong, on a GPU.
 
 use cantus::prelude::*;
+use cantus::{CustomOp, Result};
 
 use crate::oracle::{assert_close, cpu, normal};
-use crate::process::on_gpu;
+use crate::process::{on_gpu, on_two_gpus};
 
 fn floats(x: &Tensor) -> Vec<f32> {
     x.to_vec().unwrap()
@@ -110,5 +111,100 @@ fn threads_differentiate_their_own_graphs_as_one_thread_does() {
                 assert_eq!(thread.join().unwrap(), gradient(seed));
             }
         });
+    });
+}
+
+#[test]
+fn a_range_that_ends_before_the_last_row_leaves_it_out() {
+    on_gpu(|gpu| {
+        #[allow(clippy::reversed_empty_ranges)]
+        let column = Tensor::arange(0, 100, 1, gpu).reshape([10, 10]).at((0..-1, 0));
+        assert_eq!(column.to_vec::<i64>().unwrap(), [0, 10, 20, 30, 40, 50, 60, 70, 80]);
+    });
+}
+
+#[test]
+fn counts_are_64_bit() {
+    on_gpu(|gpu| {
+        let wide = Tensor::new([1f32, 2.0], gpu).broadcast_to([1 << 30, 2]);
+        assert_eq!(wide.numel().unwrap(), 2_147_483_648);
+        assert_eq!(floats(&(wide.at(-1) + 1.0)), [2.0, 3.0]);
+    });
+}
+
+#[test]
+fn a_deep_graph_is_dropped_unread() {
+    on_gpu(|gpu| {
+        let rejoin =
+            |pair: Tensor, _| Tensor::cat(&[pair.narrow(0, 1, 1), pair.narrow(0, 0, 1)], 0);
+        drop((0..100_000).fold(Tensor::new([1f32, 2.0], gpu).requires_grad(), rejoin));
+        gpu.synchronize().unwrap();
+        assert_eq!(gpu.memory().in_use, 0);
+    });
+}
+
+#[test]
+fn two_threads_differentiate_one_leaf() {
+    on_gpu(|gpu| {
+        let leaf = Tensor::new([1.0f64, 2.0, 3.0], gpu).requires_grad();
+        let gradient = || (&leaf * &leaf).sum_all().sqrt().backward().unwrap().wrt(&leaf);
+        std::thread::scope(|scope| {
+            for thread in [scope.spawn(gradient), scope.spawn(gradient)] {
+                let want = leaf.detach() / 14f64.sqrt();
+                assert_close(&thread.join().unwrap(), &want, 1e-15, "the gradient");
+            }
+        });
+    });
+}
+
+/// A cube, whose slope comes from a graph of its own.
+struct Cube;
+
+impl CustomOp for Cube {
+    fn forward(&self, inputs: &[Tensor]) -> Result<Tensor> {
+        Ok(&inputs[0] * &inputs[0] * &inputs[0])
+    }
+
+    fn backward(&self, inputs: &[Tensor], _: &Tensor, dy: &Tensor) -> Result<Vec<Option<Tensor>>> {
+        let x = inputs[0].detach().requires_grad();
+        Ok(vec![Some((&x * &x * &x).sum_all().backward()?.wrt(&x) * dy)])
+    }
+}
+
+#[test]
+fn a_custom_backward_runs_backward_on_another_graph() {
+    on_gpu(|gpu| {
+        let x = Tensor::new([1f32, 2.0], gpu).requires_grad();
+        let gradients = Tensor::custom(Cube, &[&x]).sum_all().backward().unwrap();
+        assert_eq!(floats(&gradients.wrt(&x)), [3.0, 12.0]);
+    });
+}
+
+#[test]
+fn every_parameter_around_a_fused_norm_has_the_formulas_gradient() {
+    on_gpu(|gpu| {
+        let leaf = |shape: &[usize], seed| normal(shape, DType::F64, seed).to(gpu).requires_grad();
+        let [first, last] = [leaf(&[6, 10], 1), leaf(&[10, 3], 2)];
+        let [shift, weight, bias] = [3, 4, 5].map(|seed| leaf(&[10], seed));
+        let gradients = |norm: &dyn Fn(Tensor) -> Tensor| {
+            let hidden = normal(&[7, 6], DType::F64, 6).to(gpu).matmul(&first) + &shift;
+            norm(hidden).matmul(&last).tanh().sum_all().backward().unwrap()
+        };
+        let fused = gradients(&|x| x.layer_norm_with(10, Norm::new().weight(&weight).bias(&bias)));
+        let spelled_out = gradients(&|x| {
+            let centred = &x - x.mean(-1).unsqueeze(-1);
+            let variance = (&centred * &centred).mean(-1).unsqueeze(-1);
+            centred / (variance + 1e-5).sqrt() * &weight + &bias
+        });
+        for param in [&first, &shift, &weight, &bias, &last] {
+            assert_close(&fused.wrt(param), &spelled_out.wrt(param), 1e-12, "a gradient");
+        }
+    });
+}
+
+#[test]
+fn a_fresh_process_moves_a_tensor_between_gpus() {
+    on_two_gpus(&[], |first, second| {
+        assert_eq!(floats(&Tensor::new([1f32, 2.0, 3.0], first).to(second)), [1.0, 2.0, 3.0]);
     });
 }

@@ -3,11 +3,11 @@
 //! The driver is chosen when a process starts, and a fatal error lasts until it ends. So a test runs
 //! this binary again with its own name, and its body runs there.
 
-use std::env;
 use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{env, fs, thread};
 
 use cantus::Device;
 
@@ -45,6 +45,63 @@ pub fn on_double(settings: Settings<'_>, body: impl FnOnce()) {
     } else if let Some(mut command) = double() {
         rerun(command.arg(env::current_exe().unwrap()).envs(settings.iter().copied()));
     }
+}
+
+/// Runs `body` with the first GPU of the double, which keeps a log for [`events`].
+pub fn on_logged_double(settings: Settings<'_>, body: impl FnOnce(&Device)) {
+    let log = own_path().with_extension("log");
+    let settings = [settings, &[("CUDA_DOUBLE_LOG", log.to_str().unwrap())]].concat();
+    on_double(&settings, || body(&Device::cuda(0).unwrap()));
+    let _ = fs::remove_file(log);
+}
+
+/// The lines that the double logs for `work`.
+pub fn events(gpu: &Device, work: impl FnOnce()) -> Vec<String> {
+    let log = env::var("CUDA_DOUBLE_LOG").unwrap();
+    gpu.synchronize().unwrap();
+    fs::write(&log, "").unwrap();
+    work();
+    gpu.synchronize().unwrap();
+    fs::read_to_string(log).unwrap().lines().map(str::to_owned).collect()
+}
+
+/// How many of `events` are of this kind.
+pub fn count(events: &[String], kind: &str) -> usize {
+    events.iter().filter(|line| line.starts_with(kind)).count()
+}
+
+/// Runs `body` on a copy of the double's libraries, in a folder that `change` has worked on. The
+/// cache of kernels is `cache` there. Each call in a test has a new process, and its own `step`.
+pub fn on_changed_double(step: &str, change: impl FnOnce(&Path), body: impl FnOnce()) {
+    if let Ok(current) = env::var("CANTUS_TEST_STEP") {
+        if current == step {
+            on_this_machine(&[], body);
+        }
+        return;
+    }
+    let Some(mut command) = double() else { return };
+    let home = command.args(["printenv", "CUDA_HOME"]).output().unwrap().stdout;
+    let (built, root) = (Path::new(str::from_utf8(&home).unwrap().trim()).join("lib"), own_path());
+    let (libraries, _) = (root.join("lib"), fs::remove_dir_all(&root));
+    fs::create_dir_all(&libraries).unwrap();
+    for file in fs::read_dir(built).unwrap().map(Result::unwrap) {
+        // Two names of one library would be two libraries.
+        if !file.file_type().unwrap().is_symlink() {
+            fs::copy(file.path(), libraries.join(file.file_name())).unwrap();
+        }
+    }
+    change(&root);
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.env("CANTUS_TEST_STEP", step).env("LD_LIBRARY_PATH", libraries).env("CUDA_HOME", &root);
+    command.env_remove("VIRTUAL_ENV").env_remove("CONDA_PREFIX").env_remove("CUDA_PATH");
+    rerun(command.env("CANTUS_CACHE_DIR", root.join("cache")));
+    fs::remove_dir_all(root).unwrap();
+}
+
+/// A path that no other test uses.
+fn own_path() -> PathBuf {
+    let name = format!("cantus-{}-{}", std::process::id(), test_name().replace("::", "-"));
+    env::temp_dir().join(name)
 }
 
 /// Runs `body` with whatever driver the machine has.

@@ -4,6 +4,7 @@
 //! of its inputs before it writes, so an output may be one of them.
 
 mod source;
+mod table;
 
 use cantus_runtime::op::{Arg, Program, ScalarOp, Step};
 use cantus_runtime::{Result, Scalar, c128, error};
@@ -13,6 +14,7 @@ use super::strided::Strided;
 use super::walk::{VECTOR_BYTES, Walk};
 use crate::launcher::Launcher;
 use source::{Access, Recipe};
+pub use table::update;
 
 const SCALAR: &str = include_str!("scalar.cuh");
 const COMPLEX: &str = include_str!("complex.cuh");

@@ -55,6 +55,10 @@ struct Sections {
     stores: Vec<String>,
 }
 
+fn indented(depth: usize, lines: &[String]) -> String {
+    lines.iter().map(|line| "    ".repeat(depth) + line + "\n").collect()
+}
+
 impl Recipe<'_> {
     /// How many of `wanted` blocks to launch. Each one repeats the steps on uniform values.
     pub fn blocks(&self, wanted: usize) -> usize {
@@ -74,10 +78,7 @@ impl Recipe<'_> {
     }
 
     pub fn source(&self) -> String {
-        let Sections { declarations, once, loads, each, stores } = self.sections();
-        let indented = |depth: usize, lines: &[String]| -> String {
-            lines.iter().flat_map(|line| [&"            "[..4 * depth], line, "\n"]).collect()
-        };
+        let Sections { declarations, once, loads, each, stores } = self.sections("p", "outputs");
         let mut source = String::from("KERNEL kernel(const Params p) {\n");
         source += "    if (p.condition && !*p.condition) return;\n";
         source += &indented(1, &declarations);
@@ -96,15 +97,43 @@ impl Recipe<'_> {
         source + "    }\n}\n"
     }
 
-    fn sections(&self) -> Sections {
+    /// The kernel for `table.cuh`, in which a block takes chunks of any of the tensors.
+    pub fn table_source(&self) -> String {
+        let Sections { declarations, once, loads, each, stores } = self.sections("entry", "inputs");
+        let mut source = String::from("KERNEL kernel(const Params p) {\n");
+        source += "    if (p.condition && !*p.condition) return;\n";
+        source += "    FOR_EACH_BLOCK(chunk, p.chunks) {\n";
+        source += "        const Entry entry = entry_of(p, chunk);\n";
+        source += &indented(2, &declarations);
+        if !once.is_empty() {
+            source += "        __syncthreads();\n        if (threadIdx.x == 0) {\n";
+            source += &indented(3, &once);
+            source += "        }\n        __syncthreads();\n";
+        }
+        source +=
+            "        for (Cursor cursor(entry, chunk); cursor.has_pack(); cursor.advance()) {\n";
+        source += &indented(3, &loads);
+        source += "#pragma unroll\n            for (int i = 0; i < WIDTH; i++) {\n";
+        source += &indented(4, &each);
+        source += "            }\n";
+        source += &indented(3, &stores);
+        source + "        }\n    }\n}\n"
+    }
+
+    /// The variable `holder` has the addresses: of inputs, and in its field `outputs` of results.
+    fn sections(&self, holder: &str, outputs: &str) -> Sections {
         let mut code = Sections::default();
         for (i, &(dtype, access)) in self.inputs.iter().enumerate() {
             let (section, value) = match access {
                 Access::Uniform => {
-                    (&mut code.declarations, format!("load<{dtype}>(p.inputs[{i}])"))
+                    (&mut code.declarations, format!("load<{dtype}>({holder}.inputs[{i}])"))
                 }
-                Access::Aligned => (&mut code.loads, format!("cursor.aligned<{dtype}>(p, {i})")),
-                Access::Stepped => (&mut code.loads, format!("cursor.stepped<{dtype}>(p, {i})")),
+                Access::Aligned => {
+                    (&mut code.loads, format!("cursor.aligned<{dtype}>({holder}, {i})"))
+                }
+                Access::Stepped => {
+                    (&mut code.loads, format!("cursor.stepped<{dtype}>({holder}, {i})"))
+                }
             };
             section.push(format!("const auto x{i} = {value};"));
         }
@@ -122,7 +151,7 @@ impl Recipe<'_> {
             let (dtype, value) = self.variable(result);
             code.loads.push(format!("Pack<{dtype}, WIDTH> y{i};"));
             code.each.push(format!("y{i}.at[i] = {value};"));
-            code.stores.push(format!("cursor.put(p.outputs[{i}], y{i});"));
+            code.stores.push(format!("cursor.put({holder}.{outputs}[{i}], y{i});"));
         }
         code
     }

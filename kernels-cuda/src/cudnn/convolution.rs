@@ -1,0 +1,68 @@
+//! A convolution as a graph of one operation. cuDNN tells the groups from the numbers of channels.
+
+use cantus_runtime::DType;
+use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
+use cudarc::cudnn::sys::cudnnBackendAttributeType_t::CUDNN_TYPE_CONVOLUTION_MODE;
+use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::*;
+use cudarc::cudnn::sys::cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION;
+
+use super::descriptor::{Descriptor, Outcome, Value};
+use super::graph::{Graph, data_type};
+use crate::launcher::Convolution;
+
+pub fn describe(graph: &mut Graph, convolution: Convolution, dtype: DType) -> Outcome<()> {
+    let Convolution { unknown, stride, dilation, padding: [before, after] } = convolution;
+    let mode = Value::Choice(CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_CROSS_CORRELATION as i32);
+    let settings = [
+        (CUDNN_ATTR_CONVOLUTION_COMP_TYPE, Value::DataType(data_type(dtype.widened()))),
+        (CUDNN_ATTR_CONVOLUTION_CONV_MODE, mode),
+        (CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, Value::Counts(&[2])),
+        (CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, Value::Counts(&before)),
+        (CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, Value::Counts(&after)),
+        (CUDNN_ATTR_CONVOLUTION_DILATIONS, Value::Counts(&dilation)),
+        (CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, Value::Counts(&stride)),
+    ];
+    let settings = Descriptor::new(graph.api, CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR, &settings)?;
+    let (kind, names) = match unknown {
+        0 => (
+            CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+            [
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
+            ],
+        ),
+        1 => (
+            CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+            [
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
+            ],
+        ),
+        _ => (
+            CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+            [
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
+            ],
+        ),
+    };
+    let [x, w, y] = [graph.given(0)?, graph.given(1)?, graph.given(2)?].map(|x| x.descriptor);
+    let factors = match dtype {
+        DType::F64 => [1.0, 0.0].map(Value::Double),
+        _ => [1.0, 0.0].map(Value::Float),
+    };
+    let values = [&x, &w, &y, &settings].map(Value::One).into_iter().chain(factors);
+    graph.push(kind, &Vec::from_iter(names.into_iter().zip(values)))
+}

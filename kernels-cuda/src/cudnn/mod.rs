@@ -1,0 +1,98 @@
+//! Convolution and attention with cuDNN's graph API, on the compute stream.
+//!
+//! Whatever cuDNN does not take is left to our own kernels. Plans and refusals are both remembered.
+
+mod convolution;
+mod descriptor;
+mod graph;
+mod plan;
+
+use std::collections::HashMap;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use cantus_runtime::{Allocator, DType, Error, Result, error};
+
+use crate::driver::Stream;
+use crate::driver::load::cudnn::{Api, Raw, api};
+use crate::launcher::Problem;
+use crate::open::{Gpu, with_room};
+use descriptor::Failure;
+use plan::Plan;
+
+/// A program whose shapes never repeat starts afresh after this many.
+const MOST_PLANS: usize = 4096;
+
+/// A problem, and whether it may use TF32.
+type Key = (Problem, bool);
+
+/// A handle, which is never destroyed, since devices are never closed.
+pub struct Cudnn {
+    api: &'static Api,
+    handle: Raw,
+    gpu: Arc<Gpu>,
+    plans: HashMap<Key, Option<Plan>>,
+}
+
+fn explain(failure: Failure) -> Error {
+    match failure.is_out_of_memory() {
+        // Another kernel would round differently, and free memory must not decide a value.
+        true => error!(OutOfMemory, "out of memory in cuDNN"),
+        false => error!(Device, "{failure}"),
+    }
+}
+
+impl Cudnn {
+    /// A handle for `stream`, whose context is current, if cuDNN is installed and starts.
+    pub fn new(gpu: &Arc<Gpu>, stream: &Stream) -> Option<Self> {
+        let (api, mut handle) = (api().ok()?, null_mut());
+        // SAFETY: the first call writes the handle, and the stream is alive.
+        let ready = unsafe {
+            (api.create)(&mut handle) == 0 && (api.set_stream)(handle, stream.raw()) == 0
+        };
+        ready.then(|| Self { api, handle, gpu: gpu.clone(), plans: HashMap::new() })
+    }
+
+    /// Makes the plan for `problem`, unless it is known, and returns its key.
+    fn prepare(&mut self, problem: &Problem) -> Result<Key> {
+        let tf32 = problem.dtype == DType::F32 && self.gpu.tf32.load(Ordering::Relaxed);
+        let key = (problem.clone(), tf32);
+        if !self.plans.contains_key(&key) {
+            if self.plans.len() == MOST_PLANS {
+                // A plan may own the code of a kernel that is still queued.
+                self.gpu.context.synchronize()?;
+                self.plans.clear();
+            }
+            let find = || Plan::find(self.api, self.handle, problem, tf32).map_err(explain);
+            self.plans.insert(key.clone(), with_room(find)?);
+        }
+        Ok(key)
+    }
+
+    pub fn can_solve(&mut self, problem: &Problem) -> Result<bool> {
+        self.prepare(problem).map(|key| self.plans[&key].is_some())
+    }
+
+    /// Queues `problem`, or returns false if cuDNN does not take it.
+    ///
+    /// # Safety
+    /// There is an address for each of its tensors, which lie in live device memory.
+    pub unsafe fn solve(
+        &mut self,
+        problem: &Problem,
+        addresses: &[u64],
+        scratch: &'static Allocator,
+    ) -> Result<bool> {
+        let key = self.prepare(problem)?;
+        let Some(plan) = &self.plans[&key] else { return Ok(false) };
+        let buffer = scratch.allocate(plan.workspace)?;
+        let workspace = if plan.workspace == 0 { 0 } else { buffer.address() as u64 };
+        // SAFETY: the caller's promise. The pool reuses the workspace in the stream's order.
+        with_room(|| match unsafe { plan.run(self.handle, addresses, workspace) } {
+            Ok(()) => Ok(true),
+            Err(failure) if failure.is_refusal() => Ok(false),
+            Err(failure) => Err(explain(failure)),
+        })
+    }
+}

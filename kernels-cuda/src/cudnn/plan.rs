@@ -1,0 +1,141 @@
+//! Chooses an engine for a graph, and runs it.
+//!
+//! The choice is the first that cuDNN's heuristics rank and our rules allow. Nothing is timed and free
+//! memory plays no part, so it is the same in every run.
+
+use cantus_runtime::DType;
+use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
+use cudarc::cudnn::sys::cudnnBackendAttributeType_t::*;
+use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::*;
+use cudarc::cudnn::sys::cudnnBackendHeurMode_t::{self as Mode, *};
+use cudarc::cudnn::sys::cudnnBackendNumericalNote_t::*;
+
+use super::descriptor::{Descriptor, Outcome, Value, check};
+use super::graph::Graph;
+use crate::driver::load::cudnn::{Api, Raw};
+use crate::launcher::{Problem, Routine};
+
+/// A convolution may have this much workspace, and this many times the bytes of its tensors.
+const FREE_WORKSPACE: usize = 256 << 20;
+const WORKSPACE_FACTOR: usize = 4;
+
+pub struct Plan {
+    api: &'static Api,
+    descriptor: Descriptor,
+    /// The bytes that a run needs.
+    pub workspace: usize,
+}
+
+/// A step that cuDNN cannot take rules out a candidate, but a lack of memory must not.
+fn possible<T>(outcome: Outcome<T>) -> Outcome<Option<T>> {
+    match outcome {
+        Err(failure) if failure.is_out_of_memory() => Err(failure),
+        outcome => Ok(outcome.ok()),
+    }
+}
+
+impl Plan {
+    /// `None` if cuDNN has no engine that is allowed.
+    pub fn find(
+        api: &'static Api,
+        handle: Raw,
+        problem: &Problem,
+        tf32: bool,
+    ) -> Outcome<Option<Self>> {
+        let Some(graph) = possible(Graph::of(api, problem))? else { return Ok(None) };
+        let attributes = [
+            (CUDNN_ATTR_OPERATIONGRAPH_OPS, Value::Many(&graph.operations)),
+            (CUDNN_ATTR_OPERATIONGRAPH_HANDLE, Value::Handle(handle)),
+        ];
+        let whole = Descriptor::new(api, CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR, &attributes);
+        let Some(whole) = possible(whole)? else { return Ok(None) };
+        let tensor_cores_round = problem.dtype == DType::F32 && !tf32;
+        for mode in [CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK] {
+            for candidate in possible(candidates(api, &whole, mode))?.unwrap_or_default() {
+                if possible(is_faithful(&candidate, tensor_cores_round))? == Some(true)
+                    && let Some(plan) = possible(Self::new(&graph, handle, &candidate))?
+                    && plan.workspace <= workspace_limit(problem)
+                {
+                    return Ok(Some(plan));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn new(graph: &Graph, handle: Raw, candidate: &Descriptor) -> Outcome<Self> {
+        let attributes = [
+            (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, Value::One(candidate)),
+            (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, Value::Handle(handle)),
+        ];
+        let api = graph.api;
+        let descriptor =
+            Descriptor::new(api, CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR, &attributes)?;
+        let (name, mut bytes) = (CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, [0i64]);
+        // SAFETY: the type is that of the room.
+        unsafe { descriptor.get(name, CUDNN_TYPE_INT64, &mut bytes) }?;
+        Ok(Self { api, descriptor, workspace: bytes[0] as usize })
+    }
+
+    /// Queues it on the handle's stream.
+    ///
+    /// # Safety
+    /// The addresses are those of the problem's tensors, and they and the workspace are live.
+    pub unsafe fn run(&self, handle: Raw, addresses: &[u64], workspace: u64) -> Outcome<()> {
+        let (api, ids) = (self.api, Vec::from_iter(1..=addresses.len()));
+        let attributes = [
+            (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, Value::Addresses(addresses)),
+            (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, Value::Counts(&ids)),
+            (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, Value::Addresses(&[workspace])),
+        ];
+        let pack = Descriptor::new(api, CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, &attributes)?;
+        // SAFETY: the caller's promise.
+        check(api, unsafe { (api.execute)(handle, self.descriptor.raw(), pack.raw()) })
+    }
+}
+
+/// Engines with their settings, best first.
+fn candidates(api: &'static Api, graph: &Descriptor, mode: Mode) -> Outcome<Vec<Descriptor>> {
+    let attributes = [
+        (CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, Value::One(graph)),
+        (CUDNN_ATTR_ENGINEHEUR_MODE, Value::Choice(CUDNN_TYPE_HEUR_MODE, mode as i32)),
+    ];
+    let ranking = Descriptor::new(api, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR, &attributes)?;
+    let results = CUDNN_ATTR_ENGINEHEUR_RESULTS;
+    // SAFETY: with no room it only counts.
+    match unsafe { ranking.get::<Raw>(results, CUDNN_TYPE_BACKEND_DESCRIPTOR, &mut []) }? {
+        0 => Ok(Vec::new()),
+        count => ranking.list(results, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, count),
+    }
+}
+
+/// Whether an engine repeats its bits and keeps the dtype's precision. FFT and Winograd engines lose
+/// digits, and spread a NaN beyond the windows that hold it.
+fn is_faithful(candidate: &Descriptor, tensor_cores_round: bool) -> Outcome<bool> {
+    let engines =
+        candidate.list(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)?;
+    let Some(engine) = engines.first() else { return Ok(false) };
+    let (name, of) = (CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE);
+    let mut notes = [0i32; CUDNN_NUMERICAL_NOTE_TYPE_COUNT as usize];
+    // SAFETY: notes are members of a C enum.
+    let count = unsafe { engine.get(name, of, &mut notes) }?;
+    let banned = [
+        CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC,
+        CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
+        CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
+        CUDNN_NUMERICAL_NOTE_FFT,
+        CUDNN_NUMERICAL_NOTE_WINOGRAD,
+    ];
+    let mut banned =
+        banned.into_iter().chain(tensor_cores_round.then_some(CUDNN_NUMERICAL_NOTE_TENSOR_CORE));
+    Ok(notes.get(..count).is_some_and(|notes| !banned.any(|note| notes.contains(&(note as i32)))))
+}
+
+fn workspace_limit(problem: &Problem) -> usize {
+    let elements: usize = problem.tensors.iter().map(|x| x.shape.iter().product::<usize>()).sum();
+    match problem.routine {
+        Routine::Convolution(_) => {
+            FREE_WORKSPACE + WORKSPACE_FACTOR * elements * problem.dtype.size()
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! A library that is missing or damaged is named in an error or done without, and a damaged cache of
+//! kernels costs only time.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use cantus::ErrorKind;
+use cantus::prelude::*;
+
+use crate::oracle::{check, cpu, whole};
+use crate::process::{on_changed_double, on_double, skip};
+
+type Damage = fn(&Path);
+
+/// Each has a name, and says what the error then has besides the library's.
+const DAMAGES: [(&str, Damage, &str); 3] = [
+    ("missing", |file| fs::remove_file(file).unwrap(), ""),
+    ("junk", |file| fs::write(file, [b'?'; 4096]).unwrap(), "cannot be loaded"),
+    ("hollow", hollow, "has no `"),
+];
+
+/// Leaves a library of that name with no entry points.
+fn hollow(file: &Path) {
+    let name = format!("-Wl,-soname,{}", file.file_name().unwrap().display());
+    let arguments = ["-shared", "-x", "c++", "/dev/null", &name, "-o"];
+    assert!(Command::new("g++").args(arguments).arg(file).status().unwrap().success());
+}
+
+fn root() -> PathBuf {
+    env::var_os("CUDA_HOME").unwrap().into()
+}
+
+/// Why `library` is not used. `None` if the machine's own copy has taken its place.
+fn complaint(library: &str) -> Option<String> {
+    let (_, found) =
+        cantus::gpu_libraries().into_iter().find(|(name, _)| *name == library).unwrap();
+    let Ok(place) = found else { return found.err().map(|error| error.to_string()) };
+    assert!(!place.contains(root().to_str().unwrap()), "{place} is in use");
+    skip(&format!("this machine has its own {library}"));
+    None
+}
+
+/// Runs `body` with each damage to `file`, after checking what is said of `library`.
+fn damaged(library: &str, file: &str, damages: &[(&str, Damage, &str)], body: fn(&str)) {
+    for &(step, damage, symptom) in damages {
+        let checks = || {
+            let Some(complaint) = complaint(library) else { return };
+            for part in [file.split('.').next().unwrap(), symptom, "install"] {
+                assert!(complaint.contains(part), "{complaint} lacks {part}");
+            }
+            body(&complaint);
+        };
+        on_changed_double(step, |root| damage(&root.join("lib").join(file)), checks);
+    }
+}
+
+fn has_no_gpu(complaint: &str) {
+    let error = Device::cuda(0).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Device);
+    assert!(error.to_string().contains(complaint), "{error} lacks {complaint}");
+    assert_eq!(Device::best(), cpu());
+}
+
+fn computes(_: &str) {
+    let x = whole(&[2, 2, 3, 3], DType::F32, 1);
+    check(&Device::cuda(0).unwrap(), 0.0, [&x], |[x]| [x.matmul(x), x.conv2d(x)]);
+}
+
+#[test]
+fn a_damaged_driver_leaves_the_cpu() {
+    damaged("driver", "libcuda.so.1", &DAMAGES, has_no_gpu);
+}
+
+#[test]
+fn a_damaged_compiler_leaves_the_cpu() {
+    damaged("NVRTC", "libnvrtc.so.13", &DAMAGES, has_no_gpu);
+}
+
+#[test]
+fn a_damaged_cublas_is_done_without() {
+    damaged("cuBLAS", "libcublas.so.13", &DAMAGES, computes);
+}
+
+#[test]
+fn a_damaged_cudnn_is_done_without() {
+    damaged("cuDNN", "libcudnn.so.9", &DAMAGES, computes);
+}
+
+#[test]
+fn a_cudnn_that_lacks_a_part_is_done_without() {
+    damaged("cuDNN", "libcudnn_heuristic.so.9", &DAMAGES[..2], computes);
+}
+
+#[test]
+fn a_cudnn_for_another_cuda_is_done_without() {
+    on_double(&[("CUDA_DOUBLE_CUDNN_CUDA", "14000")], || {
+        assert!(complaint("cuDNN").unwrap().contains("CUDA 14.0"));
+        computes("");
+    });
+}
+
+#[test]
+fn an_old_driver_leaves_the_cpu() {
+    on_double(&[("CUDA_DOUBLE_DRIVER_CUDA", "11080")], || has_no_gpu("for CUDA 11.8"));
+}
+
+#[test]
+fn cudnn_is_found_among_the_wheels_of_an_environment() {
+    let wheel = "lib/python3.12/site-packages/nvidia/cudnn/lib";
+    let install = |root: &Path| {
+        fs::create_dir_all(root.join(wheel)).unwrap();
+        for file in fs::read_dir(root.join("lib")).unwrap().map(Result::unwrap) {
+            if file.file_name().to_string_lossy().starts_with("libcudnn") {
+                fs::rename(file.path(), root.join(wheel).join(file.file_name())).unwrap();
+            }
+        }
+    };
+    on_changed_double("wheel", install, || {
+        let (_, found) = cantus::gpu_libraries().into_iter().find(|x| x.0 == "cuDNN").unwrap();
+        let place = root().join(wheel).join("libcudnn.so.9");
+        assert_eq!(found.unwrap(), format!("{} (CUDA 13.0), version 9.19", place.display()));
+        computes("");
+    });
+}
+
+#[test]
+fn a_cache_that_cannot_be_written_is_done_without() {
+    // Permissions would not stop the superuser.
+    on_changed_double(
+        "file",
+        |root| fs::write(root.join("cache"), "a file").unwrap(),
+        || computes(""),
+    );
+}
+
+#[test]
+fn a_corrupt_cache_is_replaced() {
+    let kernels = || fs::read_dir(root().join("cache/kernels")).unwrap().map(|x| x.unwrap().path());
+    on_changed_double(
+        "corrupt",
+        |_| (),
+        || {
+            // A process reads each file once at most, so the two runs need their own.
+            if env::var_os("CANTUS_TEST_RUN").is_some() {
+                return computes("");
+            }
+            let run = || {
+                let mut again = Command::new(env::current_exe().unwrap());
+                again.args(env::args().skip(1)).env("CANTUS_TEST_RUN", "1");
+                assert!(again.output().unwrap().status.success());
+            };
+            run();
+            let good = Vec::from_iter(kernels().map(|path| (fs::read(&path).unwrap(), path)));
+            assert!(good.len() >= 2);
+            for (i, (bytes, path)) in good.iter().enumerate() {
+                let mut bytes = bytes.clone();
+                let within_image = bytes.len() - 100;
+                if i % 2 == 0 {
+                    bytes.truncate(within_image)
+                } else {
+                    bytes[within_image..][..9].fill(b'@')
+                }
+                fs::write(path, bytes).unwrap();
+            }
+            run();
+            assert!(good.iter().all(|(bytes, path)| fs::read(path).unwrap() == *bytes));
+        },
+    );
+}
