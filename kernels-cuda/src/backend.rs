@@ -1,12 +1,12 @@
 //! The door through which the runtime reaches a GPU. It lives on the actor's thread, where the
-//! context is current, and waits for the GPU only after the driver has failed.
+//! context is current, and waits for the GPU only to try cuDNN out or after the driver has failed.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use cantus_runtime::op::Program;
+use cantus_runtime::op::{Direction, Fused, Program};
 use cantus_runtime::{
     Allocator, Backend, Check, Device, Error, ErrorKind, Fence, Op, Operand, Result, bail, error,
 };
@@ -89,6 +89,18 @@ impl Backend for Cuda {
             );
         }
         let outcome = kernels::launch(self, op, inputs, output, scratch);
+        self.diagnose(outcome)
+    }
+
+    fn launch_fused(
+        &mut self,
+        op: &Fused,
+        direction: Direction,
+        inputs: &[Operand<'_>],
+        outputs: &[Operand<'_>],
+        scratch: &'static Allocator,
+    ) -> Result<()> {
+        let outcome = kernels::launch_fused(self, op, direction, inputs, outputs, scratch);
         self.diagnose(outcome)
     }
 
@@ -176,6 +188,17 @@ impl Launcher for Cuda {
         let Some(cudnn) = &mut self.cudnn else { return Ok(false) };
         // SAFETY: as in `launch`.
         unsafe { cudnn.solve(problem, addresses, scratch) }
+    }
+
+    fn architecture(&self) -> u32 {
+        self.gpu.context.arch
+    }
+
+    fn read(&mut self, address: u64, bytes: usize) -> Result<Vec<u8>> {
+        let mut data = vec![0; bytes];
+        // SAFETY: as in `launch`, and `data` outlives the wait, which comes even after an error.
+        let queued = unsafe { self.streams.compute.download(address, data.as_mut_ptr(), bytes) };
+        self.streams.drain().and(queued).map(|()| data)
     }
 
     fn status(&mut self, explain: Box<dyn FnOnce([u64; 2]) -> Error + Send>) -> Result<u64> {

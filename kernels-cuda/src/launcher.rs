@@ -1,6 +1,7 @@
 //! What the kernels need from a GPU. They know nothing of the driver, so their sources can also be
 //! collected and compiled on a machine that has none.
 
+use cantus_runtime::op::Direction;
 use cantus_runtime::{Allocator, DType, Error, Result};
 
 /// One kernel and its grid.
@@ -63,6 +64,12 @@ impl Geometry {
         Self { shape, strides: [b * c * d, c * d, d, 1] }
     }
 
+    /// `[batch, heads, positions, width]`, stored with the heads of a position together.
+    pub fn by_position(shape: [usize; 4]) -> Self {
+        let [_, heads, positions, width] = shape;
+        Self { shape, strides: [positions * heads * width, width, heads * width, 1] }
+    }
+
     /// With its last two axes exchanged.
     pub fn transposed(mut self) -> Self {
         self.shape.swap(2, 3);
@@ -89,6 +96,16 @@ pub struct Convolution {
 pub enum Routine {
     /// Any of the three forms.
     Convolution(Convolution),
+    /// As `Fused` has it, in a half type. The tensors are `q`, `k` and `v`. The addresses are those of
+    /// the op's inputs and outputs, and going backward one more, of scratch as large as `stats`.
+    Attention {
+        /// The bits of an `f32`.
+        scale: u32,
+        /// Only for as many queries as keys.
+        causal: bool,
+        /// Which kernel.
+        direction: Direction,
+    },
 }
 
 /// All that a plan of cuDNN depends on.
@@ -98,11 +115,11 @@ pub struct Problem {
     pub routine: Routine,
     /// A floating-point dtype. Half types accumulate in `f32`.
     pub dtype: DType,
-    /// Inputs and outputs.
+    /// Those that the routine names.
     pub tensors: Vec<Geometry>,
 }
 
-/// Queues work on a device's compute stream, in order. Nothing here waits for the device.
+/// Queues work on a device's compute stream, in order. Only `read` waits for the device.
 pub trait Launcher {
     /// Compiles the kernel if it is new, and launches it.
     fn launch(&mut self, launch: Launch<'_>) -> Result<()>;
@@ -112,20 +129,22 @@ pub trait Launcher {
     fn multiply(&mut self, product: &Product) -> Result<bool>;
 
     /// Whether cuDNN is installed and has a deterministic plan for `problem`.
-    fn can_solve(&mut self, _problem: &Problem) -> Result<bool> {
-        Ok(false)
-    }
+    fn can_solve(&mut self, problem: &Problem) -> Result<bool>;
 
     /// Runs that plan on an address for each tensor. Returns false, having done nothing, if cuDNN
     /// refuses.
     fn solve(
         &mut self,
-        _problem: &Problem,
-        _addresses: &[u64],
-        _scratch: &'static Allocator,
-    ) -> Result<bool> {
-        Ok(false)
-    }
+        problem: &Problem,
+        addresses: &[u64],
+        scratch: &'static Allocator,
+    ) -> Result<bool>;
+
+    /// The compute capability, such as 90.
+    fn architecture(&self) -> u32;
+
+    /// Waits for all queued work, and returns bytes of device memory.
+    fn read(&mut self, address: u64, bytes: usize) -> Result<Vec<u8>>;
 
     /// The address of two zeroed 64-bit words for the op at hand. A kernel that meets bad data stays in
     /// bounds and makes the first word non-zero; the op's output then fails with `explain` of both.

@@ -52,6 +52,7 @@ pub fn spawn(name: &str, index: usize) -> Result<Device> {
     let gpu = Arc::new(Gpu { context, target, model, tf32: AtomicBool::new(false) });
     let (residence, shared) = (Residence::Linked(Box::new(context), "cuda"), gpu.clone());
     let device = Device::spawn(name, residence, || Box::new(Cuda::new(shared, streams)));
+    let device = device.offering(Box::new(|_, _| true));
     GPUS.insert(device, gpu);
     cantus_runtime::collective::offer(&crate::nccl::Groups);
     Ok(device)

@@ -8,9 +8,10 @@ use cudarc::cudnn::sys::cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION;
 
 use super::descriptor::{Descriptor, Outcome, Value};
 use super::graph::{Graph, data_type};
-use crate::launcher::Convolution;
+use crate::launcher::{Convolution, Problem};
 
-pub fn describe(graph: &mut Graph, convolution: Convolution, dtype: DType) -> Outcome<()> {
+pub fn describe(graph: &mut Graph, problem: &Problem, convolution: Convolution) -> Outcome<()> {
+    let dtype = problem.dtype;
     let Convolution { unknown, stride, dilation, padding: [before, after] } = convolution;
     let mode = Value::Choice(CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_CROSS_CORRELATION as i32);
     let settings = [
@@ -58,7 +59,8 @@ pub fn describe(graph: &mut Graph, convolution: Convolution, dtype: DType) -> Ou
             ],
         ),
     };
-    let [x, w, y] = [graph.given(0)?, graph.given(1)?, graph.given(2)?].map(|x| x.descriptor);
+    let mut given = |i: usize| graph.given(problem.tensors[i], data_type(dtype));
+    let [x, w, y] = [given(0)?, given(1)?, given(2)?].map(|x| x.descriptor);
     let factors = match dtype {
         DType::F64 => [1.0, 0.0].map(Value::Double),
         _ => [1.0, 0.0].map(Value::Float),

@@ -62,6 +62,8 @@ pub enum Value<'a> {
     /// A member of the C enum that the type names.
     Choice(Type, i32),
     Flag(bool),
+    #[cfg(test)]
+    Text(&'a str),
     Counts(&'a [usize]),
     Float(f32),
     Double(f64),
@@ -101,6 +103,8 @@ impl Owned {
             Value::DataType(dtype) => self.put(name, CUDNN_TYPE_DATA_TYPE, &[dtype]),
             Value::Choice(of, member) => self.put(name, of, &[member]),
             Value::Flag(flag) => self.put(name, CUDNN_TYPE_BOOLEAN, &[flag]),
+            #[cfg(test)]
+            Value::Text(text) => self.put(name, CUDNN_TYPE_CHAR, text.as_bytes()),
             Value::Counts(counts) => {
                 self.put(name, CUDNN_TYPE_INT64, &Vec::from_iter(counts.iter().map(|&n| n as i64)))
             }

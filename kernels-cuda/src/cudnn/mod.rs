@@ -2,10 +2,13 @@
 //!
 //! Whatever cuDNN does not take is left to our own kernels. Plans and refusals are both remembered.
 
+mod attention;
 mod convolution;
 mod descriptor;
 mod graph;
 mod plan;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::ptr::null_mut;
@@ -19,7 +22,7 @@ use crate::driver::load::cudnn::{Api, Raw, api};
 use crate::launcher::Problem;
 use crate::open::{Gpu, with_room};
 use descriptor::Failure;
-use plan::Plan;
+use plan::{Plan, Site};
 
 /// A program whose shapes never repeat starts afresh after this many.
 const MOST_PLANS: usize = 4096;
@@ -64,7 +67,8 @@ impl Cudnn {
                 self.gpu.context.synchronize()?;
                 self.plans.clear();
             }
-            let find = || Plan::find(self.api, self.handle, problem, tf32).map_err(explain);
+            let site = Site::of(self.handle);
+            let find = || Plan::find(self.api, &site, problem, tf32).map_err(explain);
             self.plans.insert(key.clone(), with_room(find)?);
         }
         Ok(key)

@@ -4,14 +4,14 @@
 //! memory plays no part, so it is the same in every run.
 
 use cantus_runtime::DType;
-use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
+use cudarc::cudnn::sys::cudnnBackendAttributeName_t::{self as Name, *};
 use cudarc::cudnn::sys::cudnnBackendAttributeType_t::*;
 use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::*;
 use cudarc::cudnn::sys::cudnnBackendHeurMode_t::{self as Mode, *};
 use cudarc::cudnn::sys::cudnnBackendNumericalNote_t::*;
 
 use super::descriptor::{Descriptor, Outcome, Value, check};
-use super::graph::Graph;
+use super::graph::{Arguments, Graph};
 use crate::driver::load::cudnn::{Api, Raw};
 use crate::launcher::{Problem, Routine};
 
@@ -19,9 +19,27 @@ use crate::launcher::{Problem, Routine};
 const FREE_WORKSPACE: usize = 256 << 20;
 const WORKSPACE_FACTOR: usize = 4;
 
+/// The attributes by which each step of planning learns what GPU it is for.
+pub struct Site<'a> {
+    pub graph: Option<(Name, Value<'a>)>,
+    pub ranking: Option<(Name, Value<'a>)>,
+    pub plan: (Name, Value<'a>),
+}
+
+impl Site<'_> {
+    pub fn of(handle: Raw) -> Self {
+        Self {
+            graph: Some((CUDNN_ATTR_OPERATIONGRAPH_HANDLE, Value::Handle(handle))),
+            ranking: None,
+            plan: (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, Value::Handle(handle)),
+        }
+    }
+}
+
 pub struct Plan {
     api: &'static Api,
     descriptor: Descriptor,
+    arguments: Arguments,
     /// The bytes that a run needs.
     pub workspace: usize,
 }
@@ -38,22 +56,20 @@ impl Plan {
     /// `None` if cuDNN has no engine that is allowed.
     pub fn find(
         api: &'static Api,
-        handle: Raw,
+        site: &Site<'_>,
         problem: &Problem,
         tf32: bool,
     ) -> Outcome<Option<Self>> {
         let Some(graph) = possible(Graph::of(api, problem))? else { return Ok(None) };
-        let attributes = [
-            (CUDNN_ATTR_OPERATIONGRAPH_OPS, Value::Many(&graph.operations)),
-            (CUDNN_ATTR_OPERATIONGRAPH_HANDLE, Value::Handle(handle)),
-        ];
+        let mut attributes = vec![(CUDNN_ATTR_OPERATIONGRAPH_OPS, Value::Many(&graph.operations))];
+        attributes.extend(site.graph);
         let whole = Descriptor::new(api, CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR, &attributes);
         let Some(whole) = possible(whole)? else { return Ok(None) };
         let tensor_cores_round = problem.dtype == DType::F32 && !tf32;
         for mode in [CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK] {
-            for candidate in possible(candidates(api, &whole, mode))?.unwrap_or_default() {
+            for candidate in possible(candidates(api, site, &whole, mode))?.unwrap_or_default() {
                 if possible(is_faithful(&candidate, tensor_cores_round))? == Some(true)
-                    && let Some(plan) = possible(Self::new(&graph, handle, &candidate))?
+                    && let Some(plan) = possible(Self::new(&graph, site, &candidate))?
                     && plan.workspace <= workspace_limit(problem)
                 {
                     return Ok(Some(plan));
@@ -63,18 +79,21 @@ impl Plan {
         Ok(None)
     }
 
-    fn new(graph: &Graph, handle: Raw, candidate: &Descriptor) -> Outcome<Self> {
-        let attributes = [
-            (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, Value::One(candidate)),
-            (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, Value::Handle(handle)),
-        ];
+    fn new(graph: &Graph, site: &Site<'_>, candidate: &Descriptor) -> Outcome<Self> {
+        let attributes =
+            [(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, Value::One(candidate)), site.plan];
         let api = graph.api;
         let descriptor =
             Descriptor::new(api, CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR, &attributes)?;
         let (name, mut bytes) = (CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, [0i64]);
         // SAFETY: the type is that of the room.
         unsafe { descriptor.get(name, CUDNN_TYPE_INT64, &mut bytes) }?;
-        Ok(Self { api, descriptor, workspace: bytes[0] as usize })
+        Ok(Self {
+            api,
+            descriptor,
+            arguments: graph.arguments.clone(),
+            workspace: bytes[0] as usize,
+        })
     }
 
     /// Queues it on the handle's stream.
@@ -82,9 +101,14 @@ impl Plan {
     /// # Safety
     /// The addresses are those of the problem's tensors, and they and the workspace are live.
     pub unsafe fn run(&self, handle: Raw, addresses: &[u64], workspace: u64) -> Outcome<()> {
-        let (api, ids) = (self.api, Vec::from_iter(1..=addresses.len()));
+        let (api, Arguments { given, scalars }) = (self.api, &self.arguments);
+        let (mut ids, mut addresses) = (given.clone(), addresses.to_vec());
+        for (id, scalar) in scalars {
+            ids.push(*id);
+            addresses.push(std::ptr::from_ref(scalar).expose_provenance() as u64);
+        }
         let attributes = [
-            (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, Value::Addresses(addresses)),
+            (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, Value::Addresses(&addresses)),
             (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, Value::Counts(&ids)),
             (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, Value::Addresses(&[workspace])),
         ];
@@ -95,11 +119,17 @@ impl Plan {
 }
 
 /// Engines with their settings, best first.
-fn candidates(api: &'static Api, graph: &Descriptor, mode: Mode) -> Outcome<Vec<Descriptor>> {
-    let attributes = [
+fn candidates(
+    api: &'static Api,
+    site: &Site<'_>,
+    graph: &Descriptor,
+    mode: Mode,
+) -> Outcome<Vec<Descriptor>> {
+    let mut attributes = vec![
         (CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, Value::One(graph)),
         (CUDNN_ATTR_ENGINEHEUR_MODE, Value::Choice(CUDNN_TYPE_HEUR_MODE, mode as i32)),
     ];
+    attributes.extend(site.ranking);
     let ranking = Descriptor::new(api, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR, &attributes)?;
     let results = CUDNN_ATTR_ENGINEHEUR_RESULTS;
     // SAFETY: with no room it only counts.
@@ -134,6 +164,8 @@ fn is_faithful(candidate: &Descriptor, tensor_cores_round: bool) -> Outcome<bool
 fn workspace_limit(problem: &Problem) -> usize {
     let elements: usize = problem.tensors.iter().map(|x| x.shape.iter().product::<usize>()).sum();
     match problem.routine {
+        // The plain path would need more.
+        Routine::Attention { .. } => usize::MAX,
         Routine::Convolution(_) => {
             FREE_WORKSPACE + WORKSPACE_FACTOR * elements * problem.dtype.size()
         }

@@ -49,9 +49,14 @@ pub fn ordinals(index: &Strided) -> Result<Strided> {
 
 /// The words of `Bounds` in `index.cuh`.
 pub fn bounds(launcher: &mut dyn Launcher, axis: usize, len: usize) -> Result<[u64; 2]> {
-    let status = launcher.status(Box::new(move |[low, high]| {
-        let bad = (high << 32 | u64::from(low as u32)) as i64;
+    let status = launcher.status(Box::new(move |words| {
+        let bad = reported(words);
         error!(Index, "index {bad} is out of range for axis {axis} of length {len}")
     }))?;
     Ok([status, len as u64])
+}
+
+/// The index that `Bounds` has put in the status words.
+pub fn reported([low, high]: [u64; 2]) -> i64 {
+    (high << 32 | u64::from(low as u32)) as i64
 }

@@ -8,6 +8,7 @@ mod contract;
 mod conv;
 mod copy;
 mod fill;
+mod fused;
 mod gather;
 mod kernel;
 mod map;
@@ -21,7 +22,7 @@ mod sort;
 mod strided;
 mod walk;
 
-use cantus_runtime::op::Program;
+use cantus_runtime::op::{Direction, Fused, Program};
 use cantus_runtime::{Allocator, Op, Operand, Result, bail};
 
 use crate::launcher::Launcher;
@@ -59,6 +60,21 @@ pub fn launch(
         Op::Pool(pooling, window) => pool::run(launcher, *pooling, window, &inputs[0], output),
         Op::Gather(axis) => gather::run(launcher, *axis, &inputs[0], &inputs[1], output),
     }
+}
+
+/// Queues the kernels of a fused op, as `Backend::launch_fused` describes it. It takes any operands
+/// that fit the op.
+pub fn launch_fused(
+    launcher: &mut dyn Launcher,
+    op: &Fused,
+    direction: Direction,
+    inputs: &[Operand<'_>],
+    outputs: &[Operand<'_>],
+    scratch: &'static Allocator,
+) -> Result<()> {
+    let [inputs, outputs] =
+        [inputs, outputs].map(|all| Vec::from_iter(all.iter().map(Strided::of)));
+    fused::run(launcher, op, direction, &inputs, &outputs, scratch)
 }
 
 /// Queues kernels that overwrite the first operands of each list with the results of `program`, as

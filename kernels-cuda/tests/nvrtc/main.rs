@@ -8,8 +8,8 @@ use std::io::Write as _;
 use std::sync::Arc;
 
 use cantus_runtime::op::{
-    Binding, Conv, ConvForm, Distribution, Expr, Fill, Place, Pooling, Reduction, ScalarOp, Scan,
-    Window, Write,
+    Binding, Conv, ConvForm, Distribution, Expr, Fill, Fused, Place, Pooling, Reduction, ScalarOp,
+    Scan, Window, Write,
 };
 use cantus_runtime::{Array, DType, Device, Op, Result, Scalar, Span, Update, View, commit};
 
@@ -30,6 +30,13 @@ impl Ops {
     fn run(&mut self, op: Op, inputs: &[&Array]) -> Result<()> {
         let inputs = inputs.iter().copied().cloned().collect();
         self.results.push(Array::submit(op, inputs, self.device)?);
+        Ok(())
+    }
+
+    /// Queues both kernels of `op`.
+    fn fuse(&mut self, op: Fused, inputs: &[&Array]) -> Result<()> {
+        let (y, residuals) = op.forward(inputs.iter().copied().cloned().collect())?;
+        self.results.extend(op.backward(residuals, y)?);
         Ok(())
     }
 
@@ -143,18 +150,20 @@ fn conditional_updates_compile() -> Result<()> {
     compiles(DType::is_float, |ops, dtype| {
         let (mut weight, mut moment) = (ops.zeros(&[99], dtype)?, ops.zeros(&[99], DType::F32)?);
         let count = ops.zeros(&[1], DType::F64)?.view(&View::Broadcast([99][..].into()))?;
-        let [w, m, t] = [0, 1, 2].map(Expr::variable);
+        let [w, m, t, g] = [0, 1, 2, 3].map(Expr::variable);
         let decay = Expr::from(0.9).binary(ScalarOp::Pow, t).unary(ScalarOp::Cast(DType::F32));
         let bindings = [
             Binding::Converted(0, dtype),
             Binding::Input(1, DType::F32),
             Binding::Input(2, DType::F64),
+            Binding::Converted(3, dtype),
         ];
-        let results = [(&(&w - &m * decay), dtype), (&(m + w), DType::F32)];
+        let results = [(&(&w - &m * decay), dtype), (&(m + g), DType::F32)];
         let program = Arc::new(Expr::lower(&results, &bindings, DType::F32)?);
         let states = vec![&mut weight, &mut moment];
         let condition = ops.zeros(&[], DType::Bool)?;
-        commit(vec![Update { program, states, operands: vec![count] }], Some(&condition))?;
+        let operands = vec![count, ops.zeros(&[99], dtype)?];
+        commit(vec![Update { program, states, operands }], Some(&condition))?;
         ops.results.extend([weight, moment]);
         Ok(())
     })
@@ -265,5 +274,18 @@ fn pools_compile() -> Result<()> {
         [Pooling::ArgMax, Pooling::Sum, Pooling::Spread]
             .into_iter()
             .try_for_each(|pooling| ops.run(Op::Pool(pooling, Arc::new(window(1))), &[&x]))
+    })
+}
+
+#[test]
+fn fused_kernels_compile() -> Result<()> {
+    compiles(DType::is_float, |ops, dtype| {
+        let (x, labels) = (ops.zeros(&[2, 2, 2, 2], dtype)?, ops.zeros(&[2, 2, 2], DType::I64)?);
+        let weight = ops.zeros(&[2], dtype.widened())?;
+        let norm = Fused::Norm { centred: true, eps: 0.1, has_weight: true, has_bias: false };
+        ops.fuse(Fused::Softmax { log: false }, &[&x])?;
+        ops.fuse(norm, &[&x, &weight])?;
+        ops.fuse(Fused::CrossEntropy { ignored: -1, smoothing: 0.0 }, &[&x, &labels])?;
+        ops.fuse(Fused::Attention { scale: 1.0, causal: true }, &[&x, &x, &x])
     })
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cantus_cuda::kernels;
-use cantus_cuda::launcher::{Launch, Launcher, Product};
-use cantus_runtime::op::Program;
+use cantus_cuda::launcher::{Launch, Launcher, Problem, Product};
+use cantus_runtime::op::{Direction, Fused, Program};
 use cantus_runtime::{
     Allocator, Backend, Device, Error, Fence, Memory, Op, Operand, Residence, Result,
 };
@@ -61,6 +61,22 @@ impl Launcher for Recorder {
         Ok(false)
     }
 
+    fn can_solve(&mut self, _problem: &Problem) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn solve(&mut self, _: &Problem, _: &[u64], _: &'static Allocator) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn architecture(&self) -> u32 {
+        0
+    }
+
+    fn read(&mut self, _address: u64, _bytes: usize) -> Result<Vec<u8>> {
+        unreachable!("only a trial of cuDNN reads")
+    }
+
     fn status(&mut self, _explain: Box<dyn FnOnce([u64; 2]) -> Error + Send>) -> Result<u64> {
         Ok(8)
     }
@@ -75,6 +91,18 @@ impl Backend for Recorder {
         scratch: &'static Allocator,
     ) -> Result<()> {
         let outcome = kernels::launch(self, op, inputs, output, scratch);
+        self.note(outcome)
+    }
+
+    fn launch_fused(
+        &mut self,
+        op: &Fused,
+        direction: Direction,
+        inputs: &[Operand<'_>],
+        outputs: &[Operand<'_>],
+        scratch: &'static Allocator,
+    ) -> Result<()> {
+        let outcome = kernels::launch_fused(self, op, direction, inputs, outputs, scratch);
         self.note(outcome)
     }
 

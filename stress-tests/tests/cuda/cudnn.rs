@@ -51,7 +51,7 @@ fn tf32_is_used_only_on_request() {
         let [x, weight] = [1, 2].map(|seed| normal(&[4, 4, 5, 5], DType::F32, seed));
         let want = x.conv2d(&weight);
         for allowed in [false, true, false] {
-            gpu.allow_tf32(allowed);
+            gpu.allow_tf32(allowed).unwrap();
             let got = x.to(gpu).conv2d(&weight.to(gpu)).to(&cpu());
             assert_close(&got, &want, 2e-2, "the convolution");
             assert_eq!((got - &want).abs().amax(..).item::<f32>().unwrap() > 1e-4, allowed);

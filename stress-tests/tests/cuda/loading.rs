@@ -9,7 +9,7 @@ use cantus::ErrorKind;
 use cantus::prelude::*;
 
 use crate::oracle::{check, cpu, whole};
-use crate::process::{on_changed_double, on_double, skip};
+use crate::process::{on_changed_double, on_double, skip, stderr_of_repeat};
 
 type Damage = fn(&Path);
 
@@ -64,7 +64,7 @@ fn has_no_gpu(complaint: &str) {
 
 fn computes(_: &str) {
     let x = whole(&[2, 2, 3, 3], DType::F32, 1);
-    check(&Device::cuda(0).unwrap(), 0.0, [&x], |[x]| [x.matmul(x), x.conv2d(x)]);
+    check(&Device::cuda(0).unwrap(), 0.0, [&x], |[x]| [x.matmul(x), x.conv2d(x), -x]);
 }
 
 #[test]
@@ -142,15 +142,9 @@ fn a_corrupt_cache_is_replaced() {
         |_| (),
         || {
             // A process reads each file once at most, so the two runs need their own.
-            if env::var_os("CANTUS_TEST_RUN").is_some() {
+            if stderr_of_repeat().is_none() {
                 return computes("");
             }
-            let run = || {
-                let mut again = Command::new(env::current_exe().unwrap());
-                again.args(env::args().skip(1)).env("CANTUS_TEST_RUN", "1");
-                assert!(again.output().unwrap().status.success());
-            };
-            run();
             let good = Vec::from_iter(kernels().map(|path| (fs::read(&path).unwrap(), path)));
             assert!(good.len() >= 2);
             for (i, (bytes, path)) in good.iter().enumerate() {
@@ -163,7 +157,7 @@ fn a_corrupt_cache_is_replaced() {
                 }
                 fs::write(path, bytes).unwrap();
             }
-            run();
+            assert_eq!(stderr_of_repeat().unwrap(), "");
             assert!(good.iter().all(|(bytes, path)| fs::read(path).unwrap() == *bytes));
         },
     );

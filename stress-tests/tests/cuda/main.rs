@@ -5,10 +5,12 @@
 
 #![cfg(target_os = "linux")]
 
+mod attention;
 mod collectives;
 mod crossing;
 mod cudnn;
 mod failure;
+mod fused;
 mod layers;
 mod loading;
 mod oracle;

@@ -91,6 +91,41 @@ pub fn check_with_gradients<const N: usize>(
     });
 }
 
+/// Checks a fused op and its gradients in `dtype` against its composed definition, which a transform
+/// always takes, in `f64` on the CPU. Errors count in units of the largest value and the precision.
+#[track_caller]
+pub fn check_fused(
+    gpu: &Device,
+    dtype: DType,
+    inputs: &[Tensor],
+    op: impl Fn(&[Tensor]) -> Tensor,
+) {
+    let tolerance = match dtype {
+        DType::F64 => 1e-12,
+        DType::F32 => 2e-5,
+        DType::F16 => 2e-3,
+        _ => 1.6e-2,
+    };
+    let what = format!("{dtype}{:?}", inputs[0].shape().unwrap());
+    let assert_near = |got: &Tensor, want: &Tensor, part: &str| {
+        assert_eq!(got.dtype().unwrap(), dtype, "{part} of {what}");
+        let size = want.abs().lt(f64::INFINITY).if_else(want.abs(), 0).amax(..).maximum(0.1);
+        let got = got.detach().to(&cpu()).cast(DType::F64) / &size;
+        assert_close(&got, &(want / size), tolerance / 2.0, &format!("{part} of {what}"));
+    };
+    let exact = Vec::from_iter(inputs.iter().map(|x| x.cast(dtype).cast(DType::F64)));
+    let (want, pullback) = vjp(&exact, |inputs| op(inputs)).unwrap();
+    let leaves = Vec::from_iter(inputs.iter().map(|x| x.cast(dtype).to(gpu).requires_grad()));
+    let (got, seed) = (op(&leaves), normal(want.shape().unwrap(), dtype, 99));
+    let graph = got.graph().unwrap().to_dot();
+    assert!(!graph.contains("exp") && !graph.contains("rsqrt"), "{what} was composed: {graph}");
+    assert_near(&got, &want, "the result");
+    let gradients = got.backward_with(Backward::new().gradient(&seed.to(gpu))).unwrap();
+    for (leaf, want) in leaves.iter().zip(pullback.apply(&seed.cast(DType::F64)).unwrap()) {
+        assert_near(&gradients.wrt(leaf), &want, "a gradient");
+    }
+}
+
 #[derive(Module, Clone)]
 pub struct Mlp {
     hidden: nn::Linear,

@@ -70,6 +70,19 @@ pub fn count(events: &[String], kind: &str) -> usize {
     events.iter().filter(|line| line.starts_with(kind)).count()
 }
 
+/// What this test writes to stderr when it runs once more, in a process of its own. In that process
+/// this gives `None`.
+pub fn stderr_of_repeat() -> Option<String> {
+    if env::var_os("CANTUS_TEST_REPEAT").is_some() {
+        return None;
+    }
+    let mut again = Command::new(env::current_exe().unwrap());
+    let output = again.args(env::args().skip(1)).env("CANTUS_TEST_REPEAT", "1").output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
+    assert!(output.status.success(), "{stderr}");
+    Some(stderr)
+}
+
 /// Runs `body` on a copy of the double's libraries, in a folder that `change` has worked on. The
 /// cache of kernels is `cache` there. Each call in a test has a new process, and its own `step`.
 pub fn on_changed_double(step: &str, change: impl FnOnce(&Path), body: impl FnOnce()) {

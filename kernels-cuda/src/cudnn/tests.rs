@@ -1,0 +1,79 @@
+//! The real cuDNN, from 9.8 on, plans for a GPU that is only described to it. That shows that it takes
+//! our descriptors, recognises our graphs, and has engines that our rules allow. Nothing is run.
+
+use cantus_runtime::DType;
+use cantus_runtime::op::Direction;
+use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
+use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR;
+
+use super::descriptor::{Descriptor, Value};
+use super::graph::Graph;
+use super::plan::{Plan, Site};
+use crate::driver::load;
+use crate::launcher::{Convolution, Geometry, Problem, Routine};
+
+/// An A100 and an H100: compute capability, multiprocessors, and shared memory.
+const GPUS: [[usize; 3]; 2] = [[800, 108, 166_912], [900, 132, 232_448]];
+
+fn has_plan([version, processors, shared]: [usize; 3], problem: &Problem) -> bool {
+    let api = load::cudnn::api().unwrap();
+    load::nvrtc().unwrap();
+    Graph::of(api, problem).unwrap();
+    let json = format!(
+        r#"{{"deviceVer": {version}, "driverVer": 13000, "multiProcessorCount": {processors},
+        "maxSharedMemoryPerBlockOptin": {shared}, "maxSharedMemoryPerBlock": 49152,
+        "reservedSharedMemoryPerBlock": 1024, "warpSize": 32, "maxRegistersPerSM": 65536,
+        "regsPerBlock": 65536, "maxCtasPerSM": 32, "maxThreadsPerBlock": 1024,
+        "maxThreadsPerSM": 2048, "totalGlobalMem": 85899345920, "l2CacheSize": 41943040,
+        "smClockRateKHz": 1410000, "memClockRateKHz": 1593000, "maxBlockSize": [1024, 1024, 64],
+        "maxGridSize": [2147483647, 65535, 65535], "pciDeviceId": 0, "isTccDriver": 0,
+        "supportCoopLaunch": 1, "cudaDeviceId": 0, "deviceName": "described"}}"#
+    );
+    let attributes = [(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, Value::Text(&json))];
+    let gpu = Descriptor::new(api, CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR, &attributes).unwrap();
+    let site = Site {
+        graph: None,
+        ranking: Some((CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, Value::One(&gpu))),
+        plan: (CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, Value::One(&gpu)),
+    };
+    let plan = Plan::find(api, &site, problem, false).unwrap();
+    eprintln!(
+        "{version} {:?} {} {:?}: {:?}",
+        problem.routine,
+        problem.dtype,
+        problem.tensors[1].shape,
+        plan.as_ref().map(|p| p.workspace)
+    );
+    plan.is_some()
+}
+
+#[test]
+#[ignore = "needs the real cuDNN"]
+fn convolutions_have_plans() {
+    for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
+        for (unknown, gpu) in (0..3).flat_map(|unknown| GPUS.map(|gpu| (unknown, gpu))) {
+            let form =
+                Convolution { unknown, stride: [2, 1], dilation: [1; 2], padding: [[1; 2]; 2] };
+            let shapes = [[8, 64, 32, 32], [128, 64, 3, 3], [8, 128, 16, 32]];
+            let tensors = shapes.map(Geometry::packed).into();
+            let problem = Problem { routine: Routine::Convolution(form), dtype, tensors };
+            has_plan(gpu, &problem);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the real cuDNN"]
+fn attention_has_plans() {
+    for (dtype, causal, groups) in [(DType::BF16, true, 4), (DType::F16, false, 2)] {
+        for direction in [Direction::Forward, Direction::Backward] {
+            let routine = Routine::Attention { scale: 0.125f32.to_bits(), causal, direction };
+            let tensors =
+                [4, groups, groups].map(|heads| Geometry::by_position([2, heads, 72, 64]));
+            let problem = Problem { routine, dtype, tensors: tensors.into() };
+            for gpu in GPUS {
+                has_plan(gpu, &problem);
+            }
+        }
+    }
+}

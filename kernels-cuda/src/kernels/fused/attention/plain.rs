@@ -1,0 +1,95 @@
+//! Attention as matrix products around one kernel, in the wide dtype. The scores are scratch, and are
+//! computed again going backward.
+//!
+//! The queries of a group's heads are stacked into one matrix, so the products that give the gradients
+//! of keys and values also sum over those heads.
+
+use cantus_runtime::op::Direction;
+use cantus_runtime::op::Write::Set;
+use cantus_runtime::{Allocator, Buffer, Layout, Result};
+
+use super::Attention;
+use crate::kernels::fused::row::{ROW, Rows};
+use crate::kernels::kernel::{NUMBER, WARP_SHUFFLE};
+use crate::kernels::strided::Strided;
+use crate::kernels::{copy, matmul};
+use crate::launcher::Launcher;
+
+/// Queues products, and holds their scratch.
+struct Products<'a> {
+    launcher: &'a mut dyn Launcher,
+    scratch: &'static Allocator,
+    held: Vec<Buffer>,
+}
+
+fn transposed(matrices: &Strided) -> Strided {
+    let mut view = matrices.clone();
+    view.shape.swap(2, 3);
+    view.steps.swap(2, 3);
+    view
+}
+
+fn reshaped(packed: &Strided, shape: &[usize]) -> Result<Strided> {
+    Ok(Strided::within(packed.address, &Layout::packed(shape)?, packed.dtype))
+}
+
+impl Products<'_> {
+    fn blank(&mut self, shape: &[usize], like: &Strided) -> Result<Strided> {
+        let (tensor, buffer) = Strided::temporary(shape, like.dtype.widened(), self.scratch)?;
+        self.held.push(buffer);
+        Ok(tensor)
+    }
+
+    /// `x` in the wide dtype, with one matrix for each of `groups`.
+    fn factor(&mut self, x: &Strided, groups: usize) -> Result<Strided> {
+        if !x.dtype.is_half() && x.shape[1] == groups {
+            return Ok(x.clone());
+        }
+        let wide = self.blank(&x.shape, x)?;
+        copy::write(self.launcher, Set, x, &wide)?;
+        reshaped(&wide, &[x.shape[0], groups, x.shape[1] / groups * x.shape[2], x.shape[3]])
+    }
+
+    fn product(&mut self, a: &Strided, b: &Strided) -> Result<Strided> {
+        let product = self.blank(&[a.shape[0], a.shape[1], a.shape[2], b.shape[3]], a)?;
+        matmul::run(self.launcher, a, b, &product, self.scratch)?;
+        Ok(product)
+    }
+
+    fn product_into(&mut self, a: &Strided, b: &Strided, output: &Strided) -> Result<()> {
+        let product = reshaped(&self.product(a, b)?, &output.shape)?;
+        copy::write(self.launcher, Set, &product, output)?;
+        self.held.pop();
+        Ok(())
+    }
+}
+
+pub fn run(
+    attention: Attention,
+    launcher: &mut dyn Launcher,
+    inputs: &[Strided],
+    outputs: &[Strided],
+) -> Result<()> {
+    let Attention { scale, causal, direction, scratch } = attention;
+    let (queries, groups) = (inputs[0].shape[2], inputs[1].shape[1]);
+    let mut products = Products { launcher, scratch, held: Vec::new() };
+    let q = products.factor(&inputs[0], groups)?;
+    let k = products.factor(&inputs[1], groups)?;
+    let v = products.factor(&inputs[2], groups)?;
+    let weights = products.product(&q, &transposed(&k))?;
+    let rows = Rows::of(&weights);
+    let kernel = rows
+        .kernel("attention", &[NUMBER, WARP_SHUFFLE, ROW, include_str!("weights.cu")], direction)
+        .divisor(queries)
+        .words([causal.into(), scale.to_bits(), weights.address]);
+    if direction == Direction::Forward {
+        kernel.words([outputs[1].address, 0]).launch_blocks(products.launcher, rows.blocks())?;
+        return products.product_into(&weights, &v, &outputs[0]);
+    }
+    let dy = products.factor(&inputs[5], groups)?;
+    let gradients = products.product(&dy, &transposed(&v))?;
+    kernel.words([0, gradients.address]).launch_blocks(products.launcher, rows.blocks())?;
+    products.product_into(&gradients, &k, &outputs[0])?;
+    products.product_into(&transposed(&gradients), &q, &outputs[1])?;
+    products.product_into(&transposed(&weights), &dy, &outputs[2])
+}

@@ -1,0 +1,134 @@
+//! Tries cuDNN's attention on a small problem before trusting it.
+//!
+//! cuDNN recognises attention by the pattern of a graph, and compiles a kernel for it. So each variant
+//! is compared with the plain path at its first use in a process, which waits for the GPU once. A
+//! verdict holds for its own variant only, so that the order of trials cannot change a value.
+
+use std::collections::HashMap;
+use std::io::Write as _;
+use std::sync::{LazyLock, Once};
+
+use cantus_runtime::op::{Direction, Distribution, Fill};
+use cantus_runtime::{Buffer, DType, ErrorKind, Result, bf16, f16};
+use parking_lot::Mutex;
+
+use super::{Attention, library, plain};
+use crate::kernels::fill;
+use crate::kernels::strided::Strided;
+use crate::launcher::Launcher;
+
+/// Of the norm of a result. Rounding to bf16 accounts for about a quarter of it.
+const TOLERANCE: f64 = 0.02;
+
+/// Neither is a whole number of cuDNN's tiles.
+const QUERIES: usize = 72;
+const KEYS: usize = 88;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Variant {
+    architecture: u32,
+    dtype: DType,
+    direction: Direction,
+    causal: bool,
+    shares_heads: bool,
+    /// Of keys and of values.
+    widths: [usize; 2],
+}
+
+/// Whether cuDNN may be given attention on inputs like these.
+pub fn passes(
+    attention: Attention,
+    launcher: &mut dyn Launcher,
+    inputs: &[Strided],
+) -> Result<bool> {
+    static VERDICTS: LazyLock<Mutex<HashMap<Variant, bool>>> = LazyLock::new(Mutex::default);
+    let variant = Variant {
+        architecture: launcher.architecture(),
+        dtype: inputs[0].dtype,
+        direction: attention.direction,
+        causal: attention.causal,
+        shares_heads: inputs[0].shape[1] != inputs[1].shape[1],
+        widths: [inputs[1].shape[3], inputs[2].shape[3]],
+    };
+    // Held throughout, so that a second device waits for the first one's verdict.
+    let mut verdicts = VERDICTS.lock();
+    if let Some(&verdict) = verdicts.get(&variant) {
+        return Ok(verdict);
+    }
+    let scale = (variant.widths[0] as f64).sqrt().recip();
+    let verdict = hold(Attention { scale, ..attention }, launcher, variant)?;
+    verdicts.insert(variant, verdict);
+    Ok(verdict)
+}
+
+fn hold(attention: Attention, launcher: &mut dyn Launcher, variant: Variant) -> Result<bool> {
+    let Variant { dtype, direction, causal, shares_heads, widths: [width, values], .. } = variant;
+    let (groups, keys) = (if shares_heads { 2 } else { 4 }, if causal { QUERIES } else { KEYS });
+    let [q, y] = [width, values].map(|width| [2, 4, QUERIES, width]);
+    let [k, v] = [width, values].map(|width| [2, groups, keys, width]);
+    let mut held: Vec<Buffer> = Vec::new();
+    // Outputs start as noise too, so that one which is left unwritten cannot pass.
+    let mut noise = |launcher: &mut dyn Launcher, shapes: &[&[usize]]| -> Result<Vec<Strided>> {
+        let draw = |shape: &&[usize]| {
+            let (tensor, buffer) = match <[usize; 4]>::try_from(*shape) {
+                Ok(shape) => library::by_position(shape, dtype, attention.scratch)?,
+                Err(_) => Strided::temporary(shape, DType::F32, attention.scratch)?,
+            };
+            held.push(buffer);
+            let (distribution, stream) = (Distribution::Normal, held.len() as u64);
+            fill::run(launcher, &Fill::Random { distribution, key: 0, stream }, &tensor)?;
+            Ok(tensor)
+        };
+        shapes.iter().map(draw).collect()
+    };
+    let mut inputs = noise(launcher, &[&q, &k, &v])?;
+    let mut results: Vec<&[usize]> = vec![&y, &y[..3]];
+    if direction == Direction::Backward {
+        inputs.extend(noise(launcher, &[&y, &y[..3], &y])?);
+        let forward = Attention { direction: Direction::Forward, ..attention };
+        plain::run(forward, launcher, &inputs[..3], &inputs[3..5])?;
+        results = vec![&q, &k, &v];
+    }
+    let (wanted, got) = (noise(launcher, &results)?, noise(launcher, &results)?);
+    plain::run(attention, launcher, &inputs, &wanted)?;
+    let mut complaint = match library::run(attention, launcher, &inputs, &got) {
+        Ok(false) => return Ok(false),
+        Ok(true) => None,
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
+        Err(error) => Some(error.to_string()),
+    };
+    for (got, wanted) in got.iter().zip(&wanted) {
+        let error = relative_error(&elements(launcher, got)?, &elements(launcher, wanted)?);
+        if error.is_nan() || error > TOLERANCE {
+            complaint.get_or_insert(format!("a relative error of {error:.3} in {dtype}"));
+        }
+    }
+    Ok(complaint.map(|complaint| warn(&complaint)).is_none())
+}
+
+/// In the order in which they are stored.
+fn elements(launcher: &mut dyn Launcher, tensor: &Strided) -> Result<Vec<f64>> {
+    let bytes = launcher.read(tensor.address, tensor.len() * tensor.size())?;
+    let decode = |bytes: &[u8]| match tensor.dtype {
+        DType::F16 => f16::from_le_bytes([bytes[0], bytes[1]]).to_f64(),
+        DType::BF16 => bf16::from_le_bytes([bytes[0], bytes[1]]).to_f64(),
+        _ => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]).into(),
+    };
+    Ok(bytes.chunks(tensor.size()).map(decode).collect())
+}
+
+fn relative_error(got: &[f64], wanted: &[f64]) -> f64 {
+    let error: f64 = got.iter().zip(wanted).map(|(got, wanted)| (got - wanted).powi(2)).sum();
+    (error / wanted.iter().map(|wanted| wanted * wanted).sum::<f64>()).sqrt()
+}
+
+fn warn(complaint: &str) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        let _ = writeln!(
+            std::io::stderr(),
+            "cantus: warning: cuDNN's attention failed a check against the plain kernels \
+             ({complaint}), so those are used instead. Results are not affected, but speed is."
+        );
+    });
+}

@@ -1,0 +1,79 @@
+//! The fast paths, as `Fused` describes them. Each op has one kernel for a dtype and a direction: its
+//! options, the length of its rows and their alignment are arguments.
+
+mod attention;
+mod norm;
+mod row;
+
+use cantus_runtime::op::{Direction, Fused};
+use cantus_runtime::{Allocator, Result, error};
+
+use super::gather::{INDEX, reported};
+use super::kernel::{NUMBER, WARP_SHUFFLE};
+use super::strided::Strided;
+use crate::launcher::Launcher;
+use attention::Attention;
+use norm::Norm;
+use row::{ROW, Rows};
+
+pub fn run(
+    launcher: &mut dyn Launcher,
+    op: &Fused,
+    direction: Direction,
+    inputs: &[Strided],
+    outputs: &[Strided],
+    scratch: &'static Allocator,
+) -> Result<()> {
+    match *op {
+        Fused::Softmax { log } => softmax(launcher, log, direction, inputs, &outputs[0]),
+        Fused::Norm { centred, eps, has_weight, has_bias } => {
+            Norm { centred, eps, has_weight, has_bias }
+                .run(launcher, direction, inputs, outputs, scratch)
+        }
+        Fused::CrossEntropy { ignored, smoothing } => {
+            cross_entropy(launcher, ignored, smoothing, direction, inputs, outputs)
+        }
+        Fused::Attention { scale, causal } => {
+            Attention { scale, causal, direction, scratch }.run(launcher, inputs, outputs)
+        }
+    }
+}
+
+fn softmax(
+    launcher: &mut dyn Launcher,
+    log: bool,
+    direction: Direction,
+    inputs: &[Strided],
+    output: &Strided,
+) -> Result<()> {
+    let (rows, dy) = (Rows::of(output), inputs.get(1).map_or(0, |dy| dy.address));
+    rows.kernel("softmax", &[NUMBER, WARP_SHUFFLE, ROW, include_str!("softmax.cu")], direction)
+        .words([log.into(), inputs[0].address, dy, output.address])
+        .launch_blocks(launcher, rows.blocks())
+}
+
+fn cross_entropy(
+    launcher: &mut dyn Launcher,
+    ignored: i64,
+    smoothing: f64,
+    direction: Direction,
+    inputs: &[Strided],
+    outputs: &[Strided],
+) -> Result<()> {
+    const PARTS: &[&str] = &[NUMBER, WARP_SHUFFLE, INDEX, ROW, include_str!("cross_entropy.cu")];
+    let rows = Rows::of(&inputs[0]);
+    let classes = rows.len;
+    let (status, stats, losses, dx) = match direction {
+        Direction::Forward => {
+            let status = launcher.status(Box::new(move |words| {
+                error!(Index, "label {} is out of range for {classes} classes", reported(words))
+            }))?;
+            (status, &outputs[1], &outputs[0], 0)
+        }
+        Direction::Backward => (0, &inputs[2], &inputs[3], outputs[0].address),
+    };
+    rows.kernel("cross-entropy", PARTS, direction)
+        .words([ignored as u64, smoothing.to_bits(), status, classes as u64])
+        .words([inputs[0].address, inputs[1].address, stats.address, losses.address, dx])
+        .launch_blocks(launcher, rows.blocks())
+}

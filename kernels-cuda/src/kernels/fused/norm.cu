@@ -1,0 +1,76 @@
+// Layer norm and RMS norm, and their gradients for `x`. The variance is taken about the mean, in a
+// pass of its own, so that a large mean costs no digits.
+
+struct Params {
+    Rows rows;
+    u64 centred;
+    f64 eps;
+    const T* x;
+    // Either may be null.
+    const W* weight;
+    const W* bias;
+    W* stats;
+    const T* dy;
+    T* output;
+};
+
+INLINE Values weighted(const Params& p, const Row& row, i64 at, Values values) {
+    if (!p.weight) return values;
+    const Values weight = read_pack(p.weight, row.len, at, 0);
+    FOR_EACH_ELEMENT(i) values.at[i] *= weight.at[i];
+    return values;
+}
+
+INLINE Values unit(const Params& p, const Row& row, i64 at, W mean, W rstd) {
+    Values x = row.read(p.x, at);
+    FOR_EACH_ELEMENT(i) x.at[i] = (x.at[i] - mean) * rstd;
+    return x;
+}
+
+INLINE void forward(const Params& p, const Row& row) {
+    const W count = W(row.len);
+    const W mean = p.centred ? row.sum([&](i64 at) { return row.read(p.x, at); }) / count : W(0);
+    const W squares = row.sum([&](i64 at) {
+        Values x = unit(p, row, at, mean, 1);
+        FOR_EACH_ELEMENT(i) x.at[i] *= x.at[i];
+        return x;
+    });
+    const W rstd = 1 / sqrt(squares / count + W(p.eps));
+    if (row.member == 0) {
+        p.stats[2 * row.index] = mean;
+        p.stats[2 * row.index + 1] = rstd;
+    }
+    FOR_EACH_PACK(at, row) {
+        Values y = weighted(p, row, at, unit(p, row, at, mean, rstd));
+        if (p.bias) {
+            const Values bias = read_pack(p.bias, row.len, at, 0);
+            FOR_EACH_ELEMENT(i) y.at[i] += bias.at[i];
+        }
+        row.write(p.output, at, y);
+    }
+}
+
+INLINE void backward(const Params& p, const Row& row) {
+    const W count = W(row.len), mean = p.stats[2 * row.index], rstd = p.stats[2 * row.index + 1];
+    const auto gradient = [&](i64 at) { return weighted(p, row, at, row.read(p.dy, at)); };
+    const W shift = p.centred ? row.sum(gradient) / count : W(0);
+    const W slope = row.sum([&](i64 at) {
+        const Values x = unit(p, row, at, mean, rstd);
+        Values g = gradient(at);
+        FOR_EACH_ELEMENT(i) g.at[i] *= x.at[i];
+        return g;
+    }) / count;
+    FOR_EACH_PACK(at, row) {
+        const Values x = unit(p, row, at, mean, rstd);
+        Values g = gradient(at);
+        FOR_EACH_ELEMENT(i) g.at[i] = (g.at[i] - shift - x.at[i] * slope) * rstd;
+        row.write(p.output, at, g);
+    }
+}
+
+KERNEL kernel(const Params p) {
+    FOR_EACH_ROW(row, p.rows) {
+        if constexpr (BACKWARD) backward(p, row);
+        else forward(p, row);
+    }
+}

@@ -1,0 +1,47 @@
+// Softmax and its logarithm. Forward the input is `x`, and backward it is `y`.
+
+struct Params {
+    Rows rows;
+    u64 is_log;
+    const T* input;
+    const T* dy;
+    T* output;
+};
+
+INLINE void forward(const Params& p, const Row& row) {
+    const Powers powers = row.powers([&](i64 at) { return row.read(p.input, at, minus_infinity()); });
+    const W log_total = log(powers.total), share = 1 / powers.total;
+    FOR_EACH_PACK(at, row) {
+        Values x = row.read(p.input, at);
+        FOR_EACH_ELEMENT(i) {
+            const W shifted = x.at[i] - powers.peak;
+            x.at[i] = p.is_log ? shifted - log_total : exp(shifted) * share;
+        }
+        row.write(p.output, at, x);
+    }
+}
+
+INLINE void backward(const Params& p, const Row& row) {
+    const W total = row.sum([&](i64 at) {
+        Values dy = row.read(p.dy, at);
+        if (p.is_log) return dy;
+        const Values y = row.read(p.input, at);
+        FOR_EACH_ELEMENT(i) dy.at[i] *= y.at[i];
+        return dy;
+    });
+    FOR_EACH_PACK(at, row) {
+        const Values y = row.read(p.input, at);
+        Values d = row.read(p.dy, at);
+        FOR_EACH_ELEMENT(i) {
+            d.at[i] = p.is_log ? d.at[i] - exp(y.at[i]) * total : y.at[i] * (d.at[i] - total);
+        }
+        row.write(p.output, at, d);
+    }
+}
+
+KERNEL kernel(const Params p) {
+    FOR_EACH_ROW(row, p.rows) {
+        if constexpr (BACKWARD) backward(p, row);
+        else forward(p, row);
+    }
+}

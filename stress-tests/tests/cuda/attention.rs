@@ -1,0 +1,86 @@
+//! Fused attention, by cuDNN and by the plain path, against its composed definition.
+
+use cantus::prelude::*;
+
+use crate::oracle::{check_fused, normal};
+use crate::process::{count, events, on_gpu, on_logged_double, stderr_of_repeat};
+
+/// Four heads share `groups`. The queries are stored by position, and the keys start at an odd offset.
+fn attend(gpu: &Device, dtype: DType, [groups, queries, keys]: [usize; 3], causal: bool) {
+    let shapes = [[2, queries, 4, 8], [2, groups, keys, 9], [2, groups, keys, 16]];
+    let inputs = [0, 1, 2].map(|i| normal(&shapes[i], DType::F64, i as u64));
+    check_fused(gpu, dtype, &inputs, |x| {
+        let options = Attention::new().causal(causal).scale(0.3);
+        x[0].transpose(1, 2).attention_with(&x[1].narrow(3, 1, 8), &x[2], options)
+    });
+}
+
+#[test]
+fn short_and_uneven_problems_agree_in_every_dtype() {
+    on_gpu(|gpu| {
+        for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
+            attend(gpu, dtype, [2, 5, 11], true);
+            attend(gpu, dtype, [4, 7, 3], false);
+        }
+        attend(gpu, DType::F32, [1, 2, 1101], true);
+    });
+}
+
+#[test]
+fn problems_for_cudnn_agree() {
+    on_gpu(|gpu| {
+        attend(gpu, DType::BF16, [4, 65, 65], true);
+        attend(gpu, DType::F16, [2, 64, 70], false);
+    });
+}
+
+/// How often cuDNN runs and plans for one variant, forward and backward.
+fn runs_and_plans(gpu: &Device) -> [usize; 2] {
+    let log = events(gpu, || attend(gpu, DType::BF16, [2, 64, 64], true));
+    assert_eq!(count(&log, "rejected"), 0);
+    [count(&log, "attention"), count(&log, "plan")]
+}
+
+#[test]
+fn cudnn_is_tried_once_and_then_trusted() {
+    on_logged_double(&[], |gpu| match stderr_of_repeat() {
+        Some(stderr) => assert_eq!(stderr, ""),
+        None => assert_eq!([runs_and_plans(gpu), runs_and_plans(gpu)], [[4, 4], [2, 0]]),
+    });
+}
+
+/// The tensors of a graph are numbered from one: `q`, `k`, `v`, `y`, `stats`, `dy`, `dq`, `dk`, `dv`.
+fn survives_a_wrong(tensor: &str, later_runs: usize) {
+    on_logged_double(&[("CUDA_DOUBLE_CUDNN_SPOIL", tensor)], |gpu| {
+        if let Some(stderr) = stderr_of_repeat() {
+            return assert_eq!(stderr.matches("warning: cuDNN's attention").count(), 1, "{stderr}");
+        }
+        assert_eq!(runs_and_plans(gpu), [2 + later_runs, 4]);
+        assert_eq!(runs_and_plans(gpu), [later_runs, 0]);
+    });
+}
+
+#[test]
+fn a_wrong_forward_pass_is_dropped_with_a_warning() {
+    survives_a_wrong("5", 1);
+}
+
+/// Going forward this is the position of each query, which the mask is made from.
+#[test]
+fn two_wrong_passes_are_dropped_with_one_warning() {
+    survives_a_wrong("9", 0);
+}
+
+#[test]
+fn the_plain_path_serves_when_cudnn_has_no_engine() {
+    on_logged_double(&[("CUDA_DOUBLE_CUDNN_ENGINES", "0")], |gpu| {
+        assert_eq!(runs_and_plans(gpu), [0, 0])
+    });
+}
+
+#[test]
+fn the_plain_path_serves_when_cudnn_refuses_to_run_its_plan() {
+    on_logged_double(&[("CUDA_DOUBLE_CUDNN_RUNS", "0")], |gpu| {
+        assert_eq!(runs_and_plans(gpu)[0], 0)
+    });
+}

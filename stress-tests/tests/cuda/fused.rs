@@ -1,0 +1,136 @@
+//! The fused row kernels against their composed definitions.
+
+use cantus::ErrorKind;
+use cantus::prelude::*;
+
+use crate::oracle::{assert_close, check, check_fused, cpu, indices, normal};
+use crate::process::{count, events, on_gpu, on_logged_double};
+
+const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
+
+/// Rows for a warp and for a block, aligned and not, and more of them than a band.
+const SHAPES: [[usize; 2]; 5] = [[1, 1], [35, 7], [3, 264], [2, 2048], [3, 4099]];
+
+fn each_case(body: impl Fn(DType, [usize; 2])) {
+    FLOATS.into_iter().for_each(|dtype| SHAPES.into_iter().for_each(|shape| body(dtype, shape)));
+}
+
+#[test]
+fn softmax_and_its_logarithm_agree() {
+    on_gpu(|gpu| {
+        each_case(|dtype, [rows, len]| {
+            let x = [normal(&[rows, len], DType::F64, 1) * 3.0];
+            check_fused(gpu, dtype, &x, |x| x[0].softmax(-1));
+            // An odd offset leaves no pack aligned.
+            check_fused(gpu, dtype, &[normal(&[rows * len + 1], DType::F64, 2)], |x| {
+                x[0].at(1..).reshape([rows, len]).log_softmax(-1)
+            });
+        });
+    });
+}
+
+#[test]
+fn rows_that_are_not_finite_agree() {
+    on_gpu(|gpu| {
+        for len in [3, 1500] {
+            let mut x = normal(&[6, len], DType::F32, 1) * 1e3;
+            x.set_at((0, 1), f32::NAN);
+            x.set_at((1, -1), f32::INFINITY);
+            x.set_at(2, f32::NEG_INFINITY);
+            x.set_at((3, ..-1), f32::NEG_INFINITY);
+            x.set_at((4, 0), f32::NEG_INFINITY);
+            check(gpu, 1e-6, [&x, &indices(&[6], len, 2)], |[x, labels]| {
+                let each = ClassLoss::new().reduction(Reduction::None);
+                [x.softmax(-1), x.log_softmax(-1), x.cross_entropy_with(labels, each)]
+            });
+        }
+    });
+}
+
+#[test]
+fn norms_agree_with_and_without_weight_and_bias() {
+    on_gpu(|gpu| {
+        each_case(|dtype, [rows, len]| {
+            let [weight, bias] = [2, 3].map(|seed| normal(&[len], DType::F64, seed));
+            let (x, options) =
+                (normal(&[rows, len], DType::F64, 1) + 5.0, || Norm::new().eps(0.01));
+            let all = [x.clone(), weight, bias];
+            check_fused(gpu, dtype, &all, |x| {
+                x[0].layer_norm_with(len, options().weight(&x[1]).bias(&x[2]))
+            });
+            check_fused(gpu, dtype, &all[..2], |x| {
+                x[0].rms_norm_with(len, options().weight(&x[1]))
+            });
+            if len == 7 {
+                check_fused(gpu, dtype, &all[..2], |x| {
+                    x[0].layer_norm_with(len, options().bias(&x[1]))
+                });
+                check_fused(gpu, dtype, &[x], |x| x[0].layer_norm_with(len, options()));
+            }
+        });
+    });
+}
+
+#[test]
+fn cross_entropy_agrees_with_ignored_labels_and_smoothing() {
+    on_gpu(|gpu| {
+        each_case(|dtype, [rows, len]| {
+            let labels =
+                Tensor::cat(&[indices(&[rows], len, 2), Tensor::new([-100i64], &cpu())], 0);
+            for smoothing in [0.0, 0.2] {
+                check_fused(gpu, dtype, &[normal(&[rows + 1, len], DType::F64, 1) * 3.0], |x| {
+                    let options = ClassLoss::new().label_smoothing(smoothing);
+                    let labels = labels.to(&x[0].device().unwrap());
+                    x[0].cross_entropy_with(&labels, options.reduction(Reduction::None))
+                });
+            }
+        });
+    });
+}
+
+#[test]
+fn the_first_bad_label_fails_the_loss_and_its_gradient() {
+    on_gpu(|gpu| {
+        let x = Tensor::ones([3, 2000], gpu).requires_grad();
+        for bad in [2000, -1, i64::MIN] {
+            let loss = x.cross_entropy(&Tensor::new([5, bad, 7777], gpu));
+            for failed in [loss.backward().unwrap().wrt(&x), loss] {
+                let error = failed.read().wait().map(drop).unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::Index);
+                let message = format!("label {bad} is out of range for 2000 classes");
+                assert!(error.to_string().contains(&message), "{error}");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_long_row_loses_no_digits_and_many_rows_are_all_reached() {
+    on_gpu(|gpu| {
+        let mut long = Tensor::full(3_000_000, 0.1f32, &cpu());
+        long.set_at(0, 0.5);
+        let want = long.cast(DType::F64).log_softmax(-1).at(..2).cast(DType::F32);
+        assert_close(&long.to(gpu).log_softmax(-1).at(..2), &want, 2e-7, "a long row");
+        // More than the largest grid takes at once.
+        let many = normal(&[66_000, 2], DType::F32, 1);
+        assert_close(&many.to(gpu).rms_norm(2), &many.rms_norm(2), 1e-6, "many rows");
+    });
+}
+
+#[test]
+fn each_is_one_launch_of_a_kernel_that_serves_every_shape() {
+    on_logged_double(&[], |gpu| {
+        let inputs = SHAPES.map(|shape| (normal(&shape, DType::F32, 1).to(gpu), shape[1]));
+        let mut log = events(gpu, || {
+            for (x, len) in &inputs {
+                for y in [x.softmax(-1), x.log_softmax(-1), x.layer_norm(*len), x.rms_norm(*len)] {
+                    y.read().wait().unwrap();
+                }
+            }
+        });
+        assert_eq!(count(&log, "kernel"), 4 * SHAPES.len());
+        log.sort();
+        log.dedup();
+        assert_eq!(log.len(), 2);
+    });
+}
