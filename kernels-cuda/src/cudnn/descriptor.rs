@@ -27,6 +27,8 @@ impl Failure {
         use cudnnStatus_t::*;
         self.status == CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED as i32
             || self.status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED as i32
+            // The driver's errors, as from loading a kernel, share one status.
+            || self.reason.to_lowercase().replace('_', " ").contains("out of memory")
     }
 
     /// Whether cuDNN has turned the arguments down, rather than failed while it worked on them.

@@ -15,8 +15,9 @@ use crate::launcher::{Convolution, Geometry, Problem, Routine};
 /// An A100 and an H100: compute capability, multiprocessors, and shared memory.
 const GPUS: [[usize; 3]; 2] = [[800, 108, 166_912], [900, 132, 232_448]];
 
-fn has_plan([version, processors, shared]: [usize; 3], problem: &Problem) -> bool {
+fn assert_has_plan([version, processors, shared]: [usize; 3], problem: &Problem) {
     let api = load::cudnn::api().unwrap();
+    // cuDNN looks for it by name.
     load::nvrtc().unwrap();
     Graph::of(api, problem).unwrap();
     let json = format!(
@@ -37,33 +38,28 @@ fn has_plan([version, processors, shared]: [usize; 3], problem: &Problem) -> boo
         plan: (CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, Value::One(&gpu)),
     };
     let plan = Plan::find(api, &site, problem, false).unwrap();
-    eprintln!(
-        "{version} {:?} {} {:?}: {:?}",
-        problem.routine,
-        problem.dtype,
-        problem.tensors[1].shape,
-        plan.as_ref().map(|p| p.workspace)
-    );
-    plan.is_some()
+    assert!(plan.is_some(), "no plan for {problem:?} on version {version}");
 }
 
 #[test]
-#[ignore = "needs the real cuDNN"]
+#[ignore = "run by stress-tests/cuda-double/plan"]
 fn convolutions_have_plans() {
     for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
         for (unknown, gpu) in (0..3).flat_map(|unknown| GPUS.map(|gpu| (unknown, gpu))) {
             let form =
                 Convolution { unknown, stride: [2, 1], dilation: [1; 2], padding: [[1; 2]; 2] };
-            let shapes = [[8, 64, 32, 32], [128, 64, 3, 3], [8, 128, 16, 32]];
-            let tensors = shapes.map(Geometry::packed).into();
-            let problem = Problem { routine: Routine::Convolution(form), dtype, tensors };
-            has_plan(gpu, &problem);
+            for groups in [1, 4, 64] {
+                let shapes = [[8, 64, 32, 32], [128, 64 / groups, 3, 3], [8, 128, 16, 32]];
+                let tensors = shapes.map(Geometry::packed).into();
+                let problem = Problem { routine: Routine::Convolution(form), dtype, tensors };
+                assert_has_plan(gpu, &problem);
+            }
         }
     }
 }
 
 #[test]
-#[ignore = "needs the real cuDNN"]
+#[ignore = "run by stress-tests/cuda-double/plan"]
 fn attention_has_plans() {
     for (dtype, causal, groups) in [(DType::BF16, true, 4), (DType::F16, false, 2)] {
         for direction in [Direction::Forward, Direction::Backward] {
@@ -72,7 +68,7 @@ fn attention_has_plans() {
                 [4, groups, groups].map(|heads| Geometry::by_position([2, heads, 72, 64]));
             let problem = Problem { routine, dtype, tensors: tensors.into() };
             for gpu in GPUS {
-                has_plan(gpu, &problem);
+                assert_has_plan(gpu, &problem);
             }
         }
     }

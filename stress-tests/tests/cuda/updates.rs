@@ -65,20 +65,19 @@ fn a_hundred_parameters_take_a_few_launches_of_one_kernel() {
     on_logged_double(&[], |gpu| {
         let shapes = Vec::from_iter((1..=100).map(|n| [n, 1 + n % 7]));
         let all = params(&Vec::from_iter(shapes.iter().map(|x| &x[..])), DType::F32, gpu);
-        let (mut optimizer, gradients) = (optim::Sgd::new(all.clone(), 0.5), gradients(&all, 0));
-        let moved = |x: &Param| x.tensor().detach() - gradients.get(x).unwrap() * 0.5;
-        let wanted = Vec::from_iter(all.iter().map(moved));
+        let (mut optimizer, gradients) = (optim::AdamW::new(all.clone(), 0.5), gradients(&all, 0));
+        // The first step also makes the state.
+        optimizer.step(&gradients).unwrap();
         let launches = events(gpu, || optimizer.step(&gradients).unwrap());
-        assert!((1..=3).contains(&count(&launches, "kernel")), "{launches:?}");
-        assert_eq!(HashSet::<&String>::from_iter(&launches).len(), 1, "{launches:?}");
+        // One of each is for the count of steps.
+        assert!((2..=5).contains(&count(&launches, "kernel")), "{launches:?}");
+        assert_eq!(HashSet::<&String>::from_iter(&launches).len(), 2, "{launches:?}");
+
+        let moved = |x: &Param| x.tensor().detach() - gradients.wrt(x) * 0.5;
+        let wanted = Vec::from_iter(all.iter().map(moved));
+        optim::Sgd::new(all.clone(), 0.5).step(&gradients).unwrap();
         for (param, want) in all.iter().zip(&wanted) {
             assert_close(&param.tensor().detach(), want, 0.0, "a parameter");
         }
-
-        // Counting the steps may take a launch for each parameter, but updating them does not.
-        let mut optimizer = optim::AdamW::new(all.clone(), 0.5);
-        optimizer.step(&gradients).unwrap();
-        let launches = events(gpu, || optimizer.step(&gradients).unwrap());
-        assert!(count(&launches, "kernel") <= all.len() + 6, "{launches:?}");
     });
 }
