@@ -1,5 +1,5 @@
-// The entry points. A descriptor takes only its own attributes, each with its own type and count, and
-// is set before it is finalized and used after.
+// The entry points. A descriptor takes only its own attributes, each with its own type and count,
+// and is set before it is finalized and used after.
 
 #include <algorithm>
 #include <cstdio>
@@ -31,20 +31,35 @@ std::vector<Field> fields_of(Kind kind) {
     using T = Type;
     switch (kind) {
         case Kind::tensor:
-            return {{alignment, T::int64}, {data_type, T::data_type}, {dimensions, T::int64, 4},
-                    {strides, T::int64, 4}, {unique_id, T::int64},
-                    {is_virtual, T::boolean, 1, false}, {is_by_value, T::boolean, 1, false}};
+            return {{alignment, T::int64},
+                    {data_type, T::data_type},
+                    {dimensions, T::int64, 4},
+                    {strides, T::int64, 4},
+                    {unique_id, T::int64},
+                    {is_virtual, T::boolean, 1, false},
+                    {is_by_value, T::boolean, 1, false}};
         case Kind::convolution:
-            return {{convolution_type, T::data_type}, {convolution_mode, T::convolution_mode},
-                    {dilations, T::int64, 2}, {filter_strides, T::int64, 2}, {after, T::int64, 2},
-                    {before, T::int64, 2}, {plane_rank, T::int64}};
-        case Kind::forward_op: case Kind::data_op: case Kind::filter_op: {
+            return {{convolution_type, T::data_type},
+                    {convolution_mode, T::convolution_mode},
+                    {dilations, T::int64, 2},
+                    {filter_strides, T::int64, 2},
+                    {after, T::int64, 2},
+                    {before, T::int64, 2},
+                    {plane_rank, T::int64}};
+        case Kind::forward_op:
+        case Kind::data_op:
+        case Kind::filter_op: {
             const auto names = convolution_names(kind);
-            return {refers(names[0], Kind::convolution), refers(names[1]), refers(names[2]),
-                    refers(names[3]), {names[4], T::f32}, {names[5], T::f32}};
+            return {refers(names[0], Kind::convolution),
+                    refers(names[1]),
+                    refers(names[2]),
+                    refers(names[3]),
+                    {names[4], T::f32},
+                    {names[5], T::f32}};
         }
         case Kind::pointwise:
-            return {{pointwise_mode, T::pointwise_mode}, {pointwise_type, T::data_type},
+            return {{pointwise_mode, T::pointwise_mode},
+                    {pointwise_type, T::data_type},
                     {pointwise_axis, T::int64, 1, false}};
         case Kind::pointwise_op:
             return {refers(pointwise_settings, Kind::pointwise), refers(pointwise_x),
@@ -65,7 +80,8 @@ std::vector<Field> fields_of(Kind kind) {
             return {{ranking_mode, T::ranking_mode}, refers(ranking_graph, Kind::graph)};
         case Kind::plan: return {{plan_handle, T::handle}, refers(plan_config, Kind::config)};
         case Kind::pack:
-            return {{pack_ids, T::int64, 0}, {pack_pointers, T::pointer, 0},
+            return {{pack_ids, T::int64, 0},
+                    {pack_pointers, T::pointer, 0},
                     {pack_workspace, T::pointer}};
         // These come only from the heuristics.
         case Kind::config: return {refers(config_engine, Kind::engine)};
@@ -83,7 +99,8 @@ Descriptor config_of(const Descriptor& graph, long index) {
 }
 
 const char* name_of(const Descriptor& graph) {
-    return graph.attributes.at(graph_operations).descriptors.size() == 1 ? "convolution" : "attention";
+    return graph.attributes.at(graph_operations).descriptors.size() == 1 ? "convolution"
+                                                                         : "attention";
 }
 
 }  // namespace
@@ -125,9 +142,11 @@ Result cudnnBackendDestroyDescriptor(Descriptor* descriptor) {
     return ok;
 }
 
-Result cudnnBackendSetAttribute(Descriptor* self, Name name, Type type, long count, const void* from) {
+Result cudnnBackendSetAttribute(Descriptor* self, Name name, Type type, long count,
+                                const void* from) {
     const auto fields = fields_of(self->kind);
-    const auto field = std::find_if(fields.begin(), fields.end(), [&](auto f) { return f.name == name; });
+    const auto field =
+        std::find_if(fields.begin(), fields.end(), [&](auto f) { return f.name == name; });
     const std::string what = "attribute " + std::to_string(name);
     if (self->is_final || field == fields.end()) return reject(what + " cannot be set here");
     if ((type == Type::f64 ? Type::f32 : type) != field->type || !from || count < 1 ||
@@ -139,14 +158,19 @@ Result cudnnBackendSetAttribute(Descriptor* self, Name name, Type type, long cou
         switch (type) {
             case Type::f32: attribute.real = *static_cast<const float*>(from); break;
             case Type::f64: attribute.real = *static_cast<const double*>(from); break;
-            case Type::boolean: attribute.integers.push_back(*static_cast<const bool*>(from)); break;
-            case Type::handle: case Type::int64: case Type::pointer:
+            case Type::boolean:
+                attribute.integers.push_back(*static_cast<const bool*>(from));
+                break;
+            case Type::handle:
+            case Type::int64:
+            case Type::pointer:
                 attribute.integers.push_back(static_cast<const long*>(from)[i]);
                 break;
             case Type::descriptor: {
                 const Descriptor& other = *static_cast<Descriptor* const*>(from)[i];
-                const bool fits = name == graph_operations ? other.is_final && !tensors_of(other).empty()
-                                                           : other.is_final && other.kind == field->kind;
+                const bool fits = name == graph_operations
+                                      ? other.is_final && !tensors_of(other).empty()
+                                      : other.is_final && other.kind == field->kind;
                 if (!fits) return reject(what + " is not a finalized descriptor of its kind");
                 attribute.descriptors.push_back(other);
                 break;
@@ -174,14 +198,16 @@ Result cudnnBackendFinalize(Descriptor* self) {
     return ok;
 }
 
-Result cudnnBackendGetAttribute(const Descriptor* self, Name name, Type type, long room, long* count,
-                                void* to) {
+Result cudnnBackendGetAttribute(const Descriptor* self, Name name, Type type, long room,
+                                long* count, void* to) {
     const auto asks = [&](Kind kind, Name wanted, Type of) {
-        return self->is_final && self->kind == kind && name == wanted && type == of && (to || !room);
+        return self->is_final && self->kind == kind && name == wanted && type == of &&
+               (to || !room);
     };
     const auto fill = [&](long i, const Descriptor& value) {
         Descriptor& blank = *static_cast<Descriptor**>(to)[i];
-        if (blank.kind != value.kind || blank.is_final) return reject("the room is not a new descriptor");
+        if (blank.kind != value.kind || blank.is_final)
+            return reject("the room is not a new descriptor");
         blank = value;
         return ok;
     };
@@ -206,8 +232,9 @@ Result cudnnBackendGetAttribute(const Descriptor* self, Name name, Type type, lo
 }
 
 Result cudnnBackendExecute(Handle* handle, const Descriptor* plan, const Descriptor* pack) {
-    if (plan->kind != Kind::plan || pack->kind != Kind::pack || !plan->is_final || !pack->is_final ||
-        handle->context != current || Address(plan->integer(plan_handle)) != Address(handle)) {
+    if (plan->kind != Kind::plan || pack->kind != Kind::pack || !plan->is_final ||
+        !pack->is_final || handle->context != current ||
+        Address(plan->integer(plan_handle)) != Address(handle)) {
         return reject("a run needs a plan, its handle and context, and a variant pack");
     }
     if (!setting("CUDA_DOUBLE_CUDNN_RUNS", 1)) return not_supported;

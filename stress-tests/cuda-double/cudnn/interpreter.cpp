@@ -17,7 +17,8 @@ long offset(const Index& i, const std::vector<long>& steps) {
     return i[0] * steps[0] + i[1] * steps[1] + i[2] * steps[2] + i[3] * steps[3];
 }
 
-template <class Body> void for_each(const std::vector<long>& shape, Body body) {
+template <class Body>
+void for_each(const std::vector<long>& shape, Body body) {
     for (long a = 0; a < shape[0]; a++)
         for (long b = 0; b < shape[1]; b++)
             for (long c = 0; c < shape[2]; c++)
@@ -26,7 +27,8 @@ template <class Body> void for_each(const std::vector<long>& shape, Body body) {
 
 long extent(const Descriptor& tensor) {
     const auto& shape = tensor.list(dimensions);
-    return offset({shape[0] - 1, shape[1] - 1, shape[2] - 1, shape[3] - 1}, tensor.list(strides)) + 1;
+    return offset({shape[0] - 1, shape[1] - 1, shape[2] - 1, shape[3] - 1}, tensor.list(strides)) +
+           1;
 }
 
 struct Values {
@@ -47,7 +49,9 @@ struct Values {
     }
 };
 
-long size_of(long type) { return type == f64 ? 8 : type == f16 || type == bf16 ? 2 : type == boolean ? 1 : 4; }
+long size_of(long type) {
+    return type == f64 ? 8 : type == f16 || type == bf16 ? 2 : type == boolean ? 1 : 4;
+}
 
 // To the nearest `float` whose last `dropped` bits are zero.
 std::uint32_t shortened(float value, int dropped) {
@@ -86,7 +90,8 @@ void convolve(const Descriptor& operation, Values& x, Values& w, Values& y) {
             Index in = {out[0], out[1] / outs * w.shape[1] + tap[1], 0, 0};
             for (int axis : {2, 3}) {
                 const long t = flips ? w.shape[axis] - 1 - tap[axis] : tap[axis];
-                in[axis] = out[axis] * stride[axis - 2] + t * dilation[axis - 2] - padding[axis - 2];
+                in[axis] =
+                    out[axis] * stride[axis - 2] + t * dilation[axis - 2] - padding[axis - 2];
                 if (in[axis] < 0 || in[axis] >= x.shape[axis]) return;
             }
             double &input = x[in], &weight = w[{out[1], tap[1], tap[2], tap[3]}], &output = y[out];
@@ -181,11 +186,14 @@ Fault interpret(const Descriptor& graph, const Run& run) {
         for (const Descriptor* tensor : tensors) {
             const long id = tensor->integer(unique_id), type = tensor->integer(data_type);
             const Address start = run.pointers.count(id) ? run.pointers.at(id) : 0;
-            if (run.pointers.count(id) && !is_on_device(run.context, start, extent(*tensor) * size_of(type))) {
+            if (run.pointers.count(id) &&
+                !is_on_device(run.context, start, extent(*tensor) * size_of(type))) {
                 return {illegal_address, "a tensor of cuDNN is outside the device's allocations"};
             }
             const auto& steps = tensor->list(strides);
-            const auto place = [&](const Index& i) { return start + offset(i, steps) * size_of(type); };
+            const auto place = [&](const Index& i) {
+                return start + offset(i, steps) * size_of(type);
+            };
             if (inputs.size() + 1 == tensors.size()) {
                 Values out = evaluate(operation, inputs, *tensor);
                 for_each(out.shape, [&](const Index& i) {
@@ -199,7 +207,8 @@ Fault interpret(const Descriptor& graph, const Run& run) {
                 inputs.push_back(known.at(id));
             } else {
                 Values& values = inputs.emplace_back(tensor->list(dimensions));
-                const bool rounds = type == f32 && run.engine == tensor_cores && operations.size() == 1;
+                const bool rounds =
+                    type == f32 && run.engine == tensor_cores && operations.size() == 1;
                 for_each(values.shape, [&](const Index& i) {
                     const double value = read(type, place(i));
                     values[i] = rounds ? from_bits(shortened(value, 13)) : value;

@@ -15,11 +15,13 @@ const char* convolution_flaw(const Descriptor& operation) {
     const auto &x = operation[names[1]].list(dimensions), &w = operation[names[2]].list(dimensions),
                &y = operation[names[3]].list(dimensions);
     const long type = operation[names[1]].integer(data_type);
-    if (operation[names[2]].integer(data_type) != type || operation[names[3]].integer(data_type) != type ||
+    if (operation[names[2]].integer(data_type) != type ||
+        operation[names[3]].integer(data_type) != type ||
         settings.integer(convolution_type) != (type == f64 ? f64 : f32)) {
         return "a convolution's types disagree";
     }
-    const Attribute &alpha = operation.attributes.at(names[4]), &beta = operation.attributes.at(names[5]);
+    const Attribute &alpha = operation.attributes.at(names[4]),
+                    &beta = operation.attributes.at(names[5]);
     const Type scale = type == f64 ? Type::f64 : Type::f32;
     if (alpha.type != scale || beta.type != scale || alpha.real != 1 || beta.real != 0) {
         return "alpha and beta must be one and zero, of the type that is computed in";
@@ -30,7 +32,8 @@ const char* convolution_flaw(const Descriptor& operation) {
     for (int axis : {0, 1}) {
         const long padded = x[2 + axis] + settings.list(before)[axis] + settings.list(after)[axis];
         const long span = (w[2 + axis] - 1) * settings.list(dilations)[axis] + 1;
-        if (padded < span || y[2 + axis] != (padded - span) / settings.list(filter_strides)[axis] + 1) {
+        if (padded < span ||
+            y[2 + axis] != (padded - span) / settings.list(filter_strides)[axis] + 1) {
             return "a convolution's output has the wrong size";
         }
     }
@@ -52,7 +55,8 @@ const char* graph_flaw(const Descriptor& graph) {
                 return "two tensors have one id";
             }
             if (i + 1 < tensors.size()) {
-                if (tensor.integer(is_virtual) && !written.count(id)) return "a tensor has no value";
+                if (tensor.integer(is_virtual) && !written.count(id))
+                    return "a tensor has no value";
                 unread.erase(id);
             } else {
                 if (!is_new) return "a tensor is written twice, or after it is read";
@@ -71,8 +75,11 @@ bool at_least(const std::vector<long>& values, long least) {
 }  // namespace
 
 std::vector<Name> convolution_names(Kind kind) {
-    const int first = kind == Kind::forward_op ? forward_alpha : kind == Kind::data_op ? data_alpha : filter_alpha;
-    return {Name(first + 2), Name(first + 4), Name(first + 3), Name(first + 5), Name(first), Name(first + 1)};
+    const int first = kind == Kind::forward_op ? forward_alpha
+                      : kind == Kind::data_op  ? data_alpha
+                                               : filter_alpha;
+    return {Name(first + 2), Name(first + 4), Name(first + 3),
+            Name(first + 5), Name(first),     Name(first + 1)};
 }
 
 std::vector<const Descriptor*> tensors_of(const Descriptor& operation) {
@@ -81,7 +88,9 @@ std::vector<const Descriptor*> tensors_of(const Descriptor& operation) {
         case Kind::forward_op: names = {forward_x, forward_w, forward_y}; break;
         case Kind::data_op: names = {data_w, data_y, data_x}; break;
         case Kind::filter_op: names = {filter_x, filter_y, filter_w}; break;
-        case Kind::pointwise_op: names = {pointwise_x, pointwise_b, pointwise_t, pointwise_y}; break;
+        case Kind::pointwise_op:
+            names = {pointwise_x, pointwise_b, pointwise_t, pointwise_y};
+            break;
         case Kind::matmul_op: names = {matmul_a, matmul_b, matmul_c}; break;
         case Kind::reduction_op: names = {reduction_x, reduction_y}; break;
         case Kind::reshape_op: names = {reshape_x, reshape_y}; break;
@@ -102,18 +111,23 @@ const char* flaw_of(const Descriptor& self) {
             if (self.integer(is_virtual) && self.integer(is_by_value)) return "a virtual scalar";
             return at_least(self.list(dimensions), 1) && at_least(self.list(strides), 1) &&
                            self.integer(alignment) > 0
-                       ? nullptr : "a tensor's lengths, strides and alignment must be positive";
+                       ? nullptr
+                       : "a tensor's lengths, strides and alignment must be positive";
         case Kind::convolution:
             return self.integer(plane_rank) == 2 && at_least(self.list(dilations), 1) &&
-                           at_least(self.list(filter_strides), 1) && at_least(self.list(before), 0) &&
-                           at_least(self.list(after), 0)
-                       ? nullptr : "a convolution's geometry is invalid";
-        case Kind::forward_op: case Kind::data_op: case Kind::filter_op: return convolution_flaw(self);
+                           at_least(self.list(filter_strides), 1) &&
+                           at_least(self.list(before), 0) && at_least(self.list(after), 0)
+                       ? nullptr
+                       : "a convolution's geometry is invalid";
+        case Kind::forward_op:
+        case Kind::data_op:
+        case Kind::filter_op: return convolution_flaw(self);
         case Kind::pointwise_op:
             if (shape(0) != shape(tensors.size() - 1)) return "a pointwise op changes its shape";
             for (size_t i = 1; i < tensors.size(); i++) {
                 for (int axis = 0; axis < 4; axis++) {
-                    if (shape(i)[axis] != 1 && shape(i)[axis] != shape(0)[axis]) return "a bad broadcast";
+                    if (shape(i)[axis] != 1 && shape(i)[axis] != shape(0)[axis])
+                        return "a bad broadcast";
                 }
             }
             return nullptr;
@@ -121,7 +135,8 @@ const char* flaw_of(const Descriptor& self) {
             const auto a = shape(0), b = shape(1), c = shape(2);
             return a[0] == b[0] && a[1] % b[1] == 0 && a[3] == b[2] &&
                            c == std::vector{a[0], a[1], a[2], b[3]}
-                       ? nullptr : "a product's shapes disagree";
+                       ? nullptr
+                       : "a product's shapes disagree";
         }
         case Kind::reduction_op:
             for (int axis = 0; axis < 4; axis++) {
@@ -131,12 +146,14 @@ const char* flaw_of(const Descriptor& self) {
             return nullptr;
         case Kind::reshape_op: {
             const auto x = shape(0), y = shape(1);
-            return x[0] * x[1] * x[2] * x[3] == y[0] * y[1] * y[2] * y[3] ? nullptr : "a bad reshape";
+            return x[0] * x[1] * x[2] * x[3] == y[0] * y[1] * y[2] * y[3] ? nullptr
+                                                                          : "a bad reshape";
         }
         case Kind::graph: return graph_flaw(self);
         case Kind::pack:
             return self.list(pack_ids).size() == self.list(pack_pointers).size()
-                       ? nullptr : "a variant pack needs a pointer for each id";
+                       ? nullptr
+                       : "a variant pack needs a pointer for each id";
         default: return nullptr;
     }
 }
@@ -149,7 +166,8 @@ bool is_supported(const Descriptor& graph) {
             if (tensor->integer(is_virtual)) continue;
             const auto &shape = tensor->list(dimensions), &steps = tensor->list(strides);
             const long type = tensor->integer(data_type), dense = steps[3] == 1 ? 3 : 2;
-            if ((type != f16 && type != bf16) || steps[dense] != 1 || shape[dense] % 8) return false;
+            if ((type != f16 && type != bf16) || steps[dense] != 1 || shape[dense] % 8)
+                return false;
             if (steps[0] % 8 || steps[1] % 8 || steps[5 - dense] % 8) return false;
         }
     }

@@ -31,12 +31,15 @@ fn root() -> PathBuf {
     env::var_os("CUDA_HOME").unwrap().into()
 }
 
-/// Why `library` is not used. `None` if the machine's own copy has taken its place.
-fn complaint(library: &str) -> Option<String> {
+/// Why `library` is not used. `None` if the machine's own copy of the file that starts with `stem`
+/// has taken its place.
+fn complaint(library: &str, stem: &str) -> Option<String> {
     let (_, found) =
         cantus::gpu_libraries().into_iter().find(|(name, _)| *name == library).unwrap();
     let Ok(place) = found else { return found.err().map(|error| error.to_string()) };
-    assert!(!place.contains(root().to_str().unwrap()), "{place} is in use");
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let is_foreign = |line: &str| line.contains(stem) && !line.contains(root().to_str().unwrap());
+    assert!(maps.lines().any(is_foreign), "{place} is in use");
     skip(&format!("this machine has its own {library}"));
     None
 }
@@ -45,8 +48,9 @@ fn complaint(library: &str) -> Option<String> {
 fn damaged(library: &str, file: &str, damages: &[(&str, Damage, &str)], body: fn(&str)) {
     for &(step, damage, symptom) in damages {
         let checks = || {
-            let Some(complaint) = complaint(library) else { return };
-            for part in [file.split('.').next().unwrap(), symptom, "install"] {
+            let stem = file.split('.').next().unwrap();
+            let Some(complaint) = complaint(library, stem) else { return };
+            for part in [stem, symptom, "install"] {
                 assert!(complaint.contains(part), "{complaint} lacks {part}");
             }
             body(&complaint);
@@ -95,7 +99,7 @@ fn a_cudnn_that_lacks_a_part_is_done_without() {
 #[test]
 fn a_cudnn_for_another_cuda_is_done_without() {
     on_double(&[("CUDA_DOUBLE_CUDNN_CUDA", "14000")], || {
-        assert!(complaint("cuDNN").unwrap().contains("CUDA 14.0"));
+        assert!(complaint("cuDNN", "libcudnn").unwrap().contains("CUDA 14.0"));
         computes("");
     });
 }
