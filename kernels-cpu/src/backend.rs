@@ -1,7 +1,7 @@
 //! The door through which the runtime reaches the kernels. Every op has finished when it returns.
 
 use cantus_runtime::op::{Direction, Fused, Program};
-use cantus_runtime::{Allocator, Backend, Device, Fence, Op, Operand, Residence, Result};
+use cantus_runtime::{Allocator, Backend, Device, Fence, Op, Operand, Residence, Result, Tuning};
 use smallvec::SmallVec;
 
 use crate::strided::Strided;
@@ -9,13 +9,25 @@ use crate::{
     conv, copy, custom, fill, fused, gather, map, matmul, place, pool, reduce, scan, scatter, sort,
 };
 
+/// Smaller tensors stay in the cache between ops, so fusing them would only delay them.
+const CHAINS_FROM: usize = 1 << 14;
+
 /// The back end of a CPU device.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cpu;
 
 /// Starts a CPU device. All of them share one set of [`threads`](crate::threads).
 pub fn spawn(name: &str) -> Device {
-    Device::spawn(name, Residence::Host, || Box::new(Cpu)).offering(Box::new(|_, _| true))
+    Device::spawn(name, Residence::Host, || Box::new(Cpu)).offering(Box::new(|_, _| true)).tuned(
+        Tuning {
+            chains_from: Some(CHAINS_FROM),
+            on_caller: Some(|op, inputs, output, scratch| Cpu.launch(op, inputs, output, scratch)),
+        },
+    )
+}
+
+fn all_strided<'a>(operands: &[Operand<'a>]) -> SmallVec<[Strided<'a>; 6]> {
+    operands.iter().map(Strided::of).collect()
 }
 
 impl Backend for Cpu {
@@ -31,7 +43,7 @@ impl Backend for Cpu {
         {
             return Ok(());
         }
-        let inputs: SmallVec<[Strided; 4]> = inputs.iter().map(Strided::of).collect();
+        let inputs = all_strided(inputs);
         let (inputs, output) = (&inputs[..], Strided::of(&output));
         match op {
             Op::Fill(fill, ..) => fill::run(fill, output),
@@ -55,6 +67,15 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn launch_chain(
+        &mut self,
+        program: &Program,
+        inputs: &[Operand<'_>],
+        outputs: &[Operand<'_>],
+    ) -> Result<()> {
+        map::run(program, &all_strided(inputs), &all_strided(outputs))
+    }
+
     fn launch_fused(
         &mut self,
         op: &Fused,
@@ -63,9 +84,7 @@ impl Backend for Cpu {
         outputs: &[Operand<'_>],
         scratch: &'static Allocator,
     ) -> Result<()> {
-        let [inputs, outputs]: [SmallVec<[Strided; 6]>; 2] =
-            [inputs.iter().map(Strided::of).collect(), outputs.iter().map(Strided::of).collect()];
-        fused::run(op, direction, &inputs, &outputs, scratch)
+        fused::run(op, direction, &all_strided(inputs), &all_strided(outputs), scratch)
     }
 
     fn update(
@@ -78,7 +97,7 @@ impl Backend for Cpu {
         if condition.is_some_and(|flag| unsafe { Strided::of(&flag).at.read::<u8>() } == 0) {
             return Ok(());
         }
-        let operands: SmallVec<[Strided; 8]> = operands.iter().map(Strided::of).collect();
+        let operands = all_strided(operands);
         map::run(program, &operands, &operands[..program.results().len()])
     }
 

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
+use crate::chain::Chain;
 use crate::job::{Job, Output, Task};
 use crate::memory::{BufferSlot, HostData};
 use crate::sched::Promise;
 use crate::{
-    Buffer, Call, DType, Device, Element, Error, Layout, Op, Operand, Result, View, ensure, waiting,
+    Buffer, Call, DType, Device, Element, Error, Layout, Op, Operand, Result, View, ensure, tiny,
+    waiting,
 };
 
 /// The inputs of an op.
@@ -25,12 +27,22 @@ pub struct Array {
 
 impl Array {
     /// Checks `op` and queues it on `device`. Inputs whose handles are moved in can be overwritten.
-    pub fn submit(op: Op, inputs: Arrays, device: Device) -> Result<Self> {
+    pub fn submit(op: Op, mut inputs: Arrays, device: Device) -> Result<Self> {
         for input in &inputs {
             input.check_device(device)?;
         }
         let (layout, dtype) = op.output(&inputs)?;
-        Ok(Self::queue(device, layout, dtype, inputs, |output| Task::Compute(op, output)))
+        if let Some(slot) = tiny::run(&op, &mut inputs, &layout, dtype, device) {
+            return Ok(Self { slot, layout, dtype, device });
+        }
+        Ok(match op {
+            Op::Map(program) if Chain::takes(&program, &layout, device) => {
+                let (array, output) = Self::promised(device, layout, dtype);
+                Chain::hold(program, inputs, output, Call::current_or("a primitive"), device);
+                array
+            }
+            op => Self::queue(device, layout, dtype, inputs, |output| Task::Compute(op, output)),
+        })
     }
 
     /// A tensor of `data`, in row-major order. A host device keeps the `Vec` itself.
@@ -94,6 +106,7 @@ impl Array {
 
     /// Whether the op that makes it has run or failed. Never waits.
     pub fn is_ready(&self) -> bool {
+        self.hasten();
         self.slot.get().is_some()
     }
 
@@ -134,11 +147,27 @@ impl Array {
         Ok(())
     }
 
+    /// Keeps its op from waiting any longer to be fused.
+    #[inline]
+    pub(crate) fn hasten(&self) {
+        if self.slot.get().is_none() {
+            self.device.flush();
+        }
+    }
+
+    /// Takes its buffer for a packed output, if that fits and nobody else can see it.
+    #[inline]
+    pub(crate) fn claim(&mut self, dtype: DType, bytes: usize) -> Option<Buffer> {
+        (self.dtype == dtype && self.layout.is_packed())
+            .then(|| Buffer::claim(&mut self.slot, bytes))?
+    }
+
     /// A handle whose slot holds the values contiguously in host memory. For a remote device it is
     /// good only for reading and uploading.
     pub(crate) fn on_host(self) -> Result<Self> {
         let device = self.device;
         ensure!(device.has_data(), Device, "a tensor on the {device} device has no data");
+        self.hasten();
         let contiguous = self.contiguous()?;
         if device.is_host() { Ok(contiguous) } else { contiguous.copied_by(device, Task::Download) }
     }

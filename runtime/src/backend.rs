@@ -63,6 +63,18 @@ pub trait Backend {
         scratch: &'static Allocator,
     ) -> Result<()>;
 
+    /// Writes result `i` of `program`, which cannot fail on its data, to packed output `i`. All operands
+    /// have one non-empty shape. An output may be a donated input, as for `Map`. Only a device whose
+    /// [`Tuning`](crate::Tuning) asks for chains gets any.
+    fn launch_chain(
+        &mut self,
+        _program: &Program,
+        _inputs: &[Operand<'_>],
+        _outputs: &[Operand<'_>],
+    ) -> Result<()> {
+        bail!(Device, "this device does not fuse pointwise ops")
+    }
+
     /// Runs one kernel of an op that the device [offers](Device::offering). The outputs hold arbitrary
     /// bytes, and overlap nothing.
     fn launch_fused(

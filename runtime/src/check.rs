@@ -65,7 +65,18 @@ impl Checks {
     /// Those of `inputs` that have not passed. Fails if the oldest of them is known to have failed.
     pub fn inherited(inputs: &[Array]) -> Result<Self> {
         let buffers = inputs.iter().filter_map(|input| input.slot.get()?.as_ref().ok());
-        let all = buffers.flat_map(|buffer| buffer.checks.list());
+        Self::merged(buffers.map(|buffer| &buffer.checks))
+    }
+
+    /// Those of one input, passed or not.
+    pub fn of(input: &Array) -> Self {
+        let buffer = input.slot.get().and_then(|result| result.as_ref().ok());
+        buffer.map(|buffer| buffer.checks.clone()).unwrap_or_default()
+    }
+
+    /// As [`inherited`](Self::inherited), from the checks themselves.
+    pub fn merged<'a>(all: impl Iterator<Item = &'a Self>) -> Result<Self> {
+        let all = all.flat_map(Self::list);
         let mut open: Vec<_> =
             all.filter(|pending| !matches!(pending.outcome(), Some(Ok(())))).cloned().collect();
         open.sort_by_key(|pending| pending.serial);

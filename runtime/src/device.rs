@@ -7,14 +7,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 
+use crate::chain::{Chain, Held};
 use crate::commit::Skipped;
 use crate::executor::Executor;
 use crate::job::{Job, Task};
 use crate::meta::Meta;
 use crate::op::Fused;
-use crate::sched::{Job as _, Mailbox, Promise, block_on, run_actor};
+use crate::sched::{Hold, Job as _, Mailbox, Promise, block_on, run_actor};
 use crate::{
-    Allocator, Array, Arrays, Backend, Call, Load, Memory, Offer, Result, registry, waiting,
+    Allocator, Array, Arrays, Backend, Call, Load, Memory, Offer, Op, Result, SharedKernel,
+    registry, waiting,
 };
 
 /// How far callers may run ahead of a device.
@@ -34,6 +36,15 @@ pub enum Residence {
     Nowhere,
 }
 
+/// The short cuts that suit a device. None changes a value.
+#[derive(Clone, Copy, Default)]
+pub struct Tuning {
+    /// The least elements of the `Map`s that it fuses, by [`Backend::launch_chain`].
+    pub chains_from: Option<usize>,
+    /// Its kernels, if callers may run tiny ops themselves.
+    pub on_caller: Option<SharedKernel>,
+}
+
 struct Shared {
     name: String,
     mailbox: Arc<Mailbox<Job>>,
@@ -43,6 +54,8 @@ struct Shared {
     has_data: bool,
     family: Option<&'static str>,
     offer: OnceLock<Box<Offer>>,
+    tuning: OnceLock<Tuning>,
+    hold: Hold<Held>,
     skipped: Skipped,
     running: AtomicBool,
 }
@@ -76,6 +89,8 @@ impl Device {
             has_data,
             family,
             offer: OnceLock::new(),
+            tuning: OnceLock::new(),
+            hold: Hold::new(),
             skipped: Skipped::default(),
             running: AtomicBool::new(true),
         })));
@@ -94,6 +109,13 @@ impl Device {
     #[must_use]
     pub fn offering(self, offer: Box<Offer>) -> Self {
         self.0.offer.get_or_init(|| offer);
+        self
+    }
+
+    /// Turns short cuts on. Only the first call counts.
+    #[must_use]
+    pub fn tuned(self, tuning: Tuning) -> Self {
+        self.0.tuning.get_or_init(|| tuning);
         self
     }
 
@@ -148,6 +170,7 @@ impl Device {
     /// Discards its queue and ends its thread after the current kernel. Later ops fail.
     pub fn stop(self) {
         self.0.mailbox.close();
+        self.flush();
     }
 
     /// Whether its thread is alive.
@@ -172,9 +195,34 @@ impl Device {
     }
 
     #[inline]
+    pub(crate) fn tuning(self) -> Tuning {
+        self.0.tuning.get().copied().unwrap_or_default()
+    }
+
+    pub(crate) fn hold(self) -> &'static Hold<Held> {
+        &self.0.hold
+    }
+
+    /// Posts the ops that wait to be fused. Never blocks.
+    #[inline]
+    pub(crate) fn flush(self) {
+        self.0.hold.flush(|held| Chain::post_all(held, self));
+    }
+
+    #[inline]
     pub(crate) fn post(self, job: Job) {
+        // A fill depends on nothing, and often makes an operand of the chain that is being built.
+        if !matches!(job.task, Task::Compute(Op::Fill(..), _)) {
+            self.flush();
+        }
+        job.inputs.iter().map(Array::device).filter(|&home| home != self).for_each(Self::flush);
         let bytes = job.bytes();
         self.0.mailbox.post(job, bytes, waiting::may_wait_for_room());
+    }
+
+    /// Posts held ops, whose callers have waited for room already.
+    pub(crate) fn post_held(self, job: Job) {
+        self.0.mailbox.post(job, 0, false);
     }
 }
 

@@ -88,6 +88,7 @@ impl Worker<Job> for Executor {
                     Err(error) => promises.for_each(|promise| promise.fill(Err(error.clone()))),
                 }
             }
+            Task::Chain(chain) => chain.run(self, std::mem::take(&mut inputs), call),
             Task::Adopt(data, output) => {
                 let result = self.device.host_allocator().adopt(data);
                 output.promise.fill(result.map_err(|error| self.blame(error, call, &[])));
@@ -144,7 +145,7 @@ impl Executor {
     /// Calls the back end, turning a panic into an error.
     pub fn call(&mut self, kernel: impl FnOnce(&mut dyn Backend) -> Result<()>) -> Result<()> {
         catch_unwind(AssertUnwindSafe(|| kernel(&mut *self.backend)))
-            .unwrap_or_else(|panic| Err(error!(Kernel, "a kernel panicked: {}", text_of(&*panic))))
+            .unwrap_or_else(|panic| Err(panicked(&*panic)))
     }
 
     pub fn blame(&self, error: Error, call: Call, inputs: &[Array]) -> Error {
@@ -207,14 +208,8 @@ impl Executor {
         if bytes == 0 && !matches!(op, Op::Scatter(..) | Op::Custom(_)) {
             return Ok(Buffer::empty());
         }
-        let donated = inputs.iter_mut().enumerate().take(op.donors()).find_map(|(i, input)| {
-            let alike = input.dtype() == output.dtype && input.layout().is_packed();
-            alike.then(|| Buffer::claim(&mut input.slot, bytes))?.map(|buffer| (Some(i), buffer))
-        });
-        let (donor, buffer) = match donated {
-            Some(donated) => donated,
-            None => (None, self.allocate(allocator, bytes)?),
-        };
+        let donors = op.donors().min(inputs.len());
+        let (donor, buffer) = self.memory_for(output, &mut inputs[..donors])?;
         let mut operands = SmallVec::<[Operand; 4]>::new();
         for (i, input) in inputs.iter().enumerate() {
             let donated = donor == Some(i);
@@ -227,6 +222,22 @@ impl Executor {
         let target = output.within(&buffer);
         self.call(|backend| backend.launch(op, &operands, target, allocator))?;
         Ok(buffer)
+    }
+
+    /// The buffer of one of `donors` with that one's position, or else a new buffer.
+    #[inline]
+    pub fn memory_for(
+        &mut self,
+        output: &Output,
+        donors: &mut [Array],
+    ) -> Result<(Option<usize>, Buffer)> {
+        let bytes = output.bytes();
+        let claim =
+            |(i, donor): (usize, &mut Array)| Some((Some(i), donor.claim(output.dtype, bytes)?));
+        match donors.iter_mut().enumerate().find_map(claim) {
+            Some(donated) => Ok(donated),
+            None => Ok((None, self.allocate(self.device.allocator(), bytes)?)),
+        }
     }
 
     fn cross(&mut self, source: &Array, output: &Output, route: Route) -> Result<Buffer> {
@@ -306,7 +317,8 @@ impl Drop for Executor {
     }
 }
 
-fn text_of(panic: &(dyn Any + Send)) -> &str {
+pub(crate) fn panicked(panic: &(dyn Any + Send)) -> Error {
     let owned = panic.downcast_ref::<String>().map(String::as_str);
-    owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+    let text = owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    error!(Kernel, "a kernel panicked: {text}")
 }

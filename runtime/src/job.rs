@@ -1,5 +1,6 @@
 //! The messages in a device's mailbox.
 
+use crate::chain::Chain;
 use crate::commit::{Apply, Prepare};
 use crate::fused::Launch;
 use crate::memory::{BufferSlot, HostData};
@@ -30,6 +31,7 @@ impl Output {
 pub(crate) enum Task {
     Compute(Op, Output),
     Fused(Box<Launch>),
+    Chain(Chain),
     /// Makes the user's `Vec` a buffer. It goes through the queue to count as run-ahead.
     Adopt(HostData, Output),
     /// Copies its input from host memory to this device.
@@ -82,7 +84,7 @@ impl sched::Job for Job {
     }
 
     fn accepts_failure(&self) -> bool {
-        matches!(self.task, Task::Prepare(_) | Task::Apply(_))
+        matches!(self.task, Task::Chain(_) | Task::Prepare(_) | Task::Apply(_))
     }
 
     fn fail(self, error: Error) {
@@ -95,6 +97,7 @@ impl sched::Job for Job {
             | Task::Download(output)
             | Task::Lend(output)
             | Task::Fetch(output) => fail(output.promise),
+            Task::Chain(chain) => chain.into_outputs().for_each(|output| fail(output.promise)),
             Task::Fused(launch) => {
                 launch.outputs.into_iter().for_each(|output| fail(output.promise))
             }

@@ -1,12 +1,10 @@
 //! Activation functions. Where a branch is chosen by a mask, the other branch is fed harmless values,
 //! so that no infinity turns its zero gradient into NaN.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
-
-use cantus_runtime::op::Fused;
+use cantus_runtime::op::{Fused, ScalarOp};
 
 use super::frame::fused_or;
-use super::{Valid, composed};
+use super::{Valid, composed, primitive};
 use crate::args::{Int, keep};
 use crate::{Result, Tensor};
 
@@ -94,19 +92,14 @@ impl Tensor {
     #[doc = example!([1.0].gelu() => [0.841])]
     #[track_caller]
     pub fn gelu(&self) -> Self {
-        composed("gelu", [self], |[x]| x.widened(|x| Ok(((x * FRAC_1_SQRT_2).erf() + 1) * 0.5 * x)))
+        primitive("gelu", [self], |[x]| x.value().unary(ScalarOp::Gelu))
     }
 
     /// [`gelu`](Self::gelu) in its approximation by `tanh`, which GPT-2 uses.
     #[doc = example!([1.0].gelu_tanh() => [0.841])]
     #[track_caller]
     pub fn gelu_tanh(&self) -> Self {
-        composed("gelu_tanh", [self], |[x]| {
-            x.widened(|x| {
-                let inner = (x.square() * 0.044715 + 1) * x * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
-                Ok((inner.tanh() + 1) * 0.5 * x)
-            })
-        })
+        primitive("gelu_tanh", [self], |[x]| x.value().unary(ScalarOp::GeluTanh))
     }
 
     /// `exp(x)`, scaled to sum to one along an axis.

@@ -101,7 +101,7 @@ fn class_loss(
         return Ok(reduce(losses, options.reduction));
     }
     let total_weight = match &weight {
-        Some(weight) => counted.if_else(weight.at(&counted.if_else(labels, 0)), 0).sum_all(),
+        Some(weight) => counted.if_else(weight.at(counted.if_else(labels, 0)), 0).sum_all(),
         None => counted.sum_all(),
     };
     Ok(losses.sum_all() / total_weight)

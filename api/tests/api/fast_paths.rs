@@ -30,7 +30,7 @@ fn check(kernel: &str, inputs: &[Tensor], op: Op) {
         let what = format!("{kernel} of {dtype}{:?}", inputs[0].shape().unwrap());
         assert_eq!(y.dtype().unwrap(), dtype, "{what}");
         let graph = y.graph().unwrap().to_dot();
-        assert!(!graph.contains("exp") && !graph.contains("rsqrt"), "{what} was composed: {graph}");
+        assert!(graph.contains("fused"), "{what} was composed: {graph}");
         let seed = random(y.shape().unwrap(), 99).cast(dtype);
         let gradients = y.backward_with(Backward::new().gradient(&seed)).unwrap();
 

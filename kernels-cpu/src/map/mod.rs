@@ -35,7 +35,7 @@ const TINY_BYTES: usize = 4096;
 pub fn run_tiny(program: &Program, inputs: &[Operand], output: Operand) -> bool {
     let (Some(step), len) = (program.single_step(), output.layout().len()) else { return false };
     let bytes = len * output.dtype().size();
-    if bytes > TINY_BYTES || plan::divides(step.op, step.dtype) {
+    if bytes > TINY_BYTES || step.op.can_fail(step.dtype) {
         return false;
     }
     let (mut args, mut constant, mut uniform) = ([Ptr::NULL; 3], Word::default(), None);

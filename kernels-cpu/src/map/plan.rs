@@ -69,12 +69,6 @@ pub struct Plan {
     pub cost: usize,
 }
 
-/// Whether `op` fails on a divisor of zero.
-#[inline]
-pub fn divides(op: ScalarOp, dtype: DType) -> bool {
-    matches!(op, ScalarOp::FloorDiv | ScalarOp::Rem) && dtype.is_int()
-}
-
 impl Plan {
     /// Input `i` is value `i`. An output may be at the address of an input.
     pub fn build(
@@ -191,7 +185,7 @@ impl Plan {
         dtype: DType,
         args: [usize; 3],
     ) -> Result<usize> {
-        let divisor = divides(op, dtype).then_some(dtype.size() as u8);
+        let divisor = op.can_fail(dtype).then_some(dtype.size() as u8);
         let instruction = Instruction { tile, result: self.homes.len(), args, divisor };
         if let [Home::Uniform(a), Home::Uniform(b), Home::Uniform(c)] = args.map(|i| &self.homes[i])
         {

@@ -6,6 +6,8 @@
 use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 use std::f64::consts::{FRAC_1_PI, PI};
 
+use cantus_runtime::op::GELU_TANH;
+
 /// What `LN_2` lacks of ln 2.
 const LN_2_REST: f32 = -1.904_654_2e-9;
 
@@ -128,6 +130,17 @@ pub fn erf(x: f32) -> f32 {
     let near = a.mul_add(polynomial(x * x, NEAR), a);
     let far = 1.0 - exp_in_range(polynomial(at_most(a, 4.0) - 1.0, FAR));
     (if a < 1.0 { near } else { far }).copysign(x)
+}
+
+#[inline(always)]
+pub fn gelu(x: f32) -> f32 {
+    (erf(x * FRAC_1_SQRT_2) + 1.0) * 0.5 * x
+}
+
+#[inline(always)]
+pub fn gelu_tanh(x: f32) -> f32 {
+    let [linear, cubic] = GELU_TANH.map(|coefficient| coefficient as f32);
+    x / (1.0 + exp(-x * (x * x).mul_add(cubic, linear)))
 }
 
 #[inline(always)]

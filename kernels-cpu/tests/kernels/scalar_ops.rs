@@ -101,6 +101,10 @@ fn on_floats(op: ScalarOp, a: f64, b: f64) -> f64 {
         Atanh => (a.ln_1p() - (-a).ln_1p()) / 2.0,
         Erf => error_functions(a).0,
         Erfc => error_functions(a).1,
+        Gelu => a * error_functions(-a / 2f64.sqrt()).1 / 2.0,
+        GeluTanh => {
+            a / (1.0 + (-(8.0 / std::f64::consts::PI).sqrt() * (a + 0.044715 * a.powi(3))).exp())
+        }
         Sigmoid => 1.0 / (1.0 + (-a).exp()),
         Add => a + b,
         Sub => a - b,

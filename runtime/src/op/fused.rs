@@ -77,12 +77,12 @@ impl Fused {
     /// Its name in graphs and traces.
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Softmax { log: false } => "softmax",
-            Self::Softmax { log: true } => "log_softmax",
-            Self::Norm { centred: true, .. } => "layer_norm",
-            Self::Norm { centred: false, .. } => "rms_norm",
-            Self::CrossEntropy { .. } => "cross_entropy",
-            Self::Attention { .. } => "attention",
+            Self::Softmax { log: false } => "fused softmax",
+            Self::Softmax { log: true } => "fused log_softmax",
+            Self::Norm { centred: true, .. } => "fused layer_norm",
+            Self::Norm { centred: false, .. } => "fused rms_norm",
+            Self::CrossEntropy { .. } => "fused cross_entropy",
+            Self::Attention { .. } => "fused attention",
         }
     }
 

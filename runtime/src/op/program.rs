@@ -115,7 +115,25 @@ impl Program {
         position(self.steps.len() - 1).map(Arg::Step)
     }
 
-    pub(super) fn push_result(&mut self, result: Arg) {
+    /// Adds the steps of `other`, with `inputs` in place of its own, and returns its first result.
+    pub(crate) fn append(&mut self, other: &Self, inputs: &[Arg]) -> Result<Arg> {
+        let (steps, constants) = (self.steps.len(), self.constants.len());
+        position((steps + other.steps.len()).max(constants + other.constants.len()))?;
+        let moved = |arg| match arg {
+            Arg::Input(i) => inputs[usize::from(i)],
+            Arg::Constant(i) => Arg::Constant(constants as u8 + i),
+            Arg::Step(i) => Arg::Step(steps as u8 + i),
+        };
+        self.steps.extend(other.steps.iter().map(|&step| {
+            let mut args = [Arg::Input(0); 3];
+            args.iter_mut().zip(step.args()).for_each(|(new, &old)| *new = moved(old));
+            Step { args, ..step }
+        }));
+        self.constants.extend_from_slice(&other.constants);
+        Ok(moved(other.results[0]))
+    }
+
+    pub(crate) fn push_result(&mut self, result: Arg) {
         self.results.push(result);
     }
 

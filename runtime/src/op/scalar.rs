@@ -1,5 +1,7 @@
 //! The one table of scalar ops.
 
+use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2};
+
 use crate::{Category, DType, Result, ensure};
 
 const BOOL: u8 = 1 << Category::Bool as u8;
@@ -12,6 +14,9 @@ const NUMBER: u8 = REAL | COMPLEX;
 const ORDERED: u8 = BOOL | REAL;
 const BITS: u8 = BOOL | INT;
 const ANY: u8 = BOOL | NUMBER;
+
+/// The coefficients of `x` and `x³` under the sigmoid of [`ScalarOp::GeluTanh`].
+pub const GELU_TANH: [f64; 2] = [FRAC_2_SQRT_PI * SQRT_2, FRAC_2_SQRT_PI * SQRT_2 * 0.044715];
 
 macro_rules! scalar_ops {
     ($($op:ident $name:literal $arity:literal $domain:ident $doc:literal,)*) => {
@@ -77,6 +82,8 @@ scalar_ops! {
     Erf "erf" 1 FLOAT "The error function.",
     Erfc "erfc" 1 FLOAT "`1 - erf(x)`, accurate for large `x`.",
     Sigmoid "sigmoid" 1 INEXACT "`1 / (1 + e^-x)`.",
+    Gelu "gelu" 1 FLOAT "`x (1 + erf(x / √2)) / 2`.",
+    GeluTanh "gelu_tanh" 1 FLOAT "`x sigmoid(√(8 / π) (x + 0.044715 x³))`, which is GPT-2's form of `Gelu`.",
     Not "not" 1 BITS "Flips every bit; logical on `bool`.",
     Real "real" 1 COMPLEX "The real part.",
     Imag "imag" 1 COMPLEX "The imaginary part.",
@@ -130,6 +137,12 @@ impl ScalarOp {
     /// The dtype of operand `position` in a step on `dtype`.
     pub fn operand(self, position: usize, dtype: DType) -> DType {
         if self == Self::Select && position == 0 { DType::Bool } else { dtype }
+    }
+
+    /// Whether it fails on some values of `dtype`, as integer division does on zero.
+    #[inline]
+    pub fn can_fail(self, dtype: DType) -> bool {
+        matches!(self, Self::FloorDiv | Self::Rem) && dtype.is_int()
     }
 
     /// Whether a constant keeps `f32` precision beside a half operand, as in PyTorch's arithmetic.

@@ -4,6 +4,7 @@
 //! `crate::sync`, so that the loom models can include these very files.
 
 mod actor;
+mod hold;
 mod mailbox;
 mod pool;
 mod sequence;
@@ -12,6 +13,7 @@ mod slot;
 mod tracker;
 
 pub use actor::{Job, Worker, run_actor};
+pub use hold::Hold;
 pub use mailbox::{Load, Mailbox};
 pub use pool::{Memory, MemoryStats, Pool};
 pub use sequence::run_in_order;

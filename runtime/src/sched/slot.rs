@@ -26,6 +26,29 @@ pub struct Slot<T, E> {
 }
 
 impl<T, E> Slot<T, E> {
+    /// A slot that has its result from the start.
+    pub fn filled(result: Result<T, E>) -> Arc<Self> {
+        let slot = Self::empty(FILLED);
+        let _ = slot.result.set(result);
+        Arc::new(slot)
+    }
+
+    /// Makes `this` a handle to `result`, in place if it is the only handle to a filled slot.
+    pub fn refill(this: &mut Arc<Self>, result: Result<T, E>) {
+        match Arc::get_mut(this).and_then(|slot| slot.result.get_mut()) {
+            Some(old) => *old = result,
+            None => *this = Self::filled(result),
+        }
+    }
+
+    fn empty(state: u8) -> Self {
+        Self {
+            result: OnceLock::new(),
+            state: AtomicU8::new(state),
+            wakers: Mutex::new(Vec::new()),
+        }
+    }
+
     /// The result, if it is there.
     pub fn get(&self) -> Option<&Result<T, E>> {
         self.result.get()
@@ -74,12 +97,18 @@ pub struct Promise<T, E: Failure>(Arc<Slot<T, E>>);
 impl<T, E: Failure> Promise<T, E> {
     /// An empty slot and its writer.
     pub fn new() -> (Self, Arc<Slot<T, E>>) {
-        let slot = Arc::new(Slot {
-            result: OnceLock::new(),
-            state: AtomicU8::new(0),
-            wakers: Mutex::new(Vec::new()),
-        });
+        let slot = Arc::new(Slot::empty(0));
         (Self(slot.clone()), slot)
+    }
+
+    /// Whether `slot` is the one that it writes.
+    pub fn fills(&self, slot: &Arc<Slot<T, E>>) -> bool {
+        Arc::ptr_eq(&self.0, slot)
+    }
+
+    /// Whether all readers are gone. None can come back.
+    pub fn is_unread(&mut self) -> bool {
+        Arc::get_mut(&mut self.0).is_some()
     }
 
     /// Publishes the result and wakes all who wait.
@@ -90,7 +119,9 @@ impl<T, E: Failure> Promise<T, E> {
 
 impl<T, E: Failure> Drop for Promise<T, E> {
     fn drop(&mut self) {
-        if self.0.get().is_none() {
+        // A failure takes an allocation, which is spared if nobody can notice it.
+        let unnoticed = |slot: &mut Slot<T, E>| slot.wakers.lock().is_empty();
+        if self.0.get().is_none() && !Arc::get_mut(&mut self.0).is_some_and(unnoticed) {
             self.0.fill(Err(E::abandoned()));
         }
     }

@@ -15,6 +15,7 @@ mod collectives;
 mod dependencies;
 mod donation;
 mod failure;
+mod hold;
 mod pool;
 mod room;
 mod shutdown;

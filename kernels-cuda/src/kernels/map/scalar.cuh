@@ -83,6 +83,12 @@ template <class T> INLINE T Sigmoid(T x) {
     return (x < T(0) ? small : T(1)) / (T(1) + small);
 }
 
+template <class T> INLINE T Gelu(T x) { return Erfc(x * T(-0.7071067811865476)) * T(0.5) * x; }
+
+template <class T> INLINE T GeluTanh(T x) {
+    return x * Sigmoid(x * (T(1.5957691216057308) + T(0.07135481627260025) * x * x));
+}
+
 template <class T> INLINE Cartesian<T> Complex(T re, T im) { return {re, im}; }
 template <class T> INLINE Cartesian<T> Conj(Cartesian<T> z) { return {z.re, -z.im}; }
 template <class T> INLINE T Real(Cartesian<T> z) { return z.re; }

@@ -140,7 +140,8 @@ pub fn adjoint(entry: &Entry) -> Verdict {
     differentiable_trials(entry, DType::F64, Size::Large, 1, &check)
 }
 
-/// `checkpoint` and plain `backward` give the bits that `grad` does, in the inputs' dtypes.
+/// `checkpoint` changes no bit of a gradient, and gradients have the inputs' dtypes. Plain `backward`
+/// gives the bits that `grad` does, unless it takes a fast path, which may round differently.
 pub fn same_bits(entry: &Entry) -> Verdict {
     let check = |trial: &Trial, _| {
         let (tensors, tracked) = (trial.tensors(&cpu()), trial.variables());
@@ -164,16 +165,28 @@ pub fn same_bits(entry: &Entry) -> Verdict {
         require(bits(&recomputed)? == bits(&plain)?, || "`checkpoint` gives other bits".into())?;
 
         let leaves: Vec<Tensor> = points.iter().map(Tensor::requires_grad).collect();
-        let total = loss(&leaves);
-        let gradients = total.is_tracked().then(|| total.backward()).transpose()?;
-        let of = |leaf: &Tensor| {
-            gradients
-                .as_ref()
-                .and_then(|all| all.get(leaf).cloned())
-                .unwrap_or_else(|| leaf.zeros_like())
+        let backward = |total: Tensor| -> Verdict<Vec<Tensor>> {
+            let found =
+                total.is_tracked().then(|| total.backward()).transpose()?.unwrap_or_default();
+            let of = |leaf: &Tensor| found.get(leaf).cloned().unwrap_or_else(|| leaf.zeros_like());
+            Ok(leaves.iter().map(of).collect())
         };
-        require(bits(&leaves.iter().map(of).collect::<Vec<_>>())? == bits(&plain)?, || {
-            "`backward` gives other bits".into()
+        let total = loss(&leaves);
+        let graph = if total.is_tracked() { total.graph()?.to_dot() } else { String::new() };
+        let direct = backward(total)?;
+        let recomputed = backward(checkpoint(&leaves, loss.clone()))?;
+        require(bits(&recomputed)? == bits(&direct)?, || "`checkpoint` changes `backward`".into())?;
+        if !graph.contains("fused") {
+            return require(bits(&direct)? == bits(&plain)?, || {
+                "`backward` gives other bits".into()
+            });
+        }
+        let precision = if trial.recipe.dtype == DType::F32 { 1e-5 } else { 2e-2 };
+        direct.iter().zip(&plain).try_for_each(|(got, want)| {
+            let (got, want) = (read(got)?, read(want)?);
+            let size = want.iter().fold(1.0, |size, z| z.norm().max(size));
+            let near = got.iter().zip(&want).all(|(a, b)| (a - b).norm() <= precision * size);
+            require(near, || format!("a fast path gives {got:?}, not {want:?}"))
         })
     };
     differentiable_trials(entry, DType::F32, Size::Small, 4, &check)?;

@@ -1,0 +1,74 @@
+//! Runs a tiny op on its caller, where posting it would cost more than computing it.
+//!
+//! Nothing is handed over: the inputs are filled, so they never change again; the kernel has no state;
+//! and the output is filled before anyone else has its handle.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::executor::panicked;
+use crate::memory::BufferSlot;
+use crate::sched::Slot;
+use crate::{Allocator, Array, Buffer, Call, DType, Device, Layout, Op, Operand, Result, waiting};
+
+/// The most elements of any operand.
+const MOST_ELEMENTS: usize = 1024;
+
+/// [`Backend::launch`](crate::Backend::launch), for a host device, on any thread.
+pub type SharedKernel = fn(&Op, &[Operand<'_>], Operand<'_>, &'static Allocator) -> Result<()>;
+
+/// The filled slot of the output, or `None` if the op has to be queued.
+#[inline]
+pub(crate) fn run(
+    op: &Op,
+    inputs: &mut [Array],
+    layout: &Layout,
+    dtype: DType,
+    device: Device,
+) -> Option<Arc<BufferSlot>> {
+    let kernel = device.tuning().on_caller?;
+    let is_tiny = |layout: &Layout| (1..=MOST_ELEMENTS).contains(&layout.len());
+    let is_there = |input: &Array| matches!(input.slot.get(), Some(Ok(_)));
+    let is_light = matches!(op, Op::Map(_) | Op::Reduce(..) | Op::Fill(..) | Op::Copy);
+    if !(is_light && is_tiny(layout) && inputs.iter().all(|x| is_there(x) && is_tiny(x.layout()))) {
+        return None;
+    }
+    let (bytes, allocator) = (layout.len() * dtype.size(), device.allocator());
+    let donated = inputs
+        .iter_mut()
+        .enumerate()
+        .take(op.donors())
+        .find_map(|(i, input)| Some((Some(i), input.claim(dtype, bytes)?)));
+    // Without memory now, the actor may still find some once earlier ops have run.
+    let (donor, buffer): (_, Buffer) =
+        donated.or_else(|| Some((None, allocator.allocate(bytes).ok()?)))?;
+    let address = buffer.address();
+    let launch = || {
+        let mut operands = SmallVec::<[Operand; 4]>::new();
+        for (i, input) in inputs.iter().enumerate() {
+            operands.push(if donor == Some(i) {
+                input.operand_at(address)
+            } else {
+                input.operand()?
+            });
+        }
+        kernel(op, &operands, Operand { address, layout, dtype }, allocator)
+    };
+    let launched =
+        catch_unwind(AssertUnwindSafe(launch)).unwrap_or_else(|panic| Err(panicked(&*panic)));
+    let result = launched.map(|()| buffer).map_err(|error| {
+        let operands = inputs.iter().map(Array::describe);
+        let error = error.during(Call::current_or("a primitive"), operands, Some(device));
+        waiting::report_if_synchronous(&error);
+        error
+    });
+    Some(match donor {
+        Some(i) => {
+            Slot::refill(&mut inputs[i].slot, result);
+            inputs[i].slot.clone()
+        }
+        None => Slot::filled(result),
+    })
+}

@@ -1,0 +1,60 @@
+//! What an op costs its caller in heap allocations.
+
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use cantus::prelude::*;
+
+use crate::{LARGE, own_device};
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn an_op_allocates_once_on_its_caller() {
+    const OPS: usize = 400;
+    let ops: [(&str, fn(&Tensor) -> Tensor); 6] = [
+        ("add", |x| x + x),
+        ("scale", |x| x * 2.0),
+        ("tanh", Tensor::tanh),
+        ("sum", |x| x.sum(0)),
+        ("matmul", |x| x.matmul(x)),
+        ("softmax", |x| x.softmax(-1)),
+    ];
+    let device = own_device();
+    // On the caller, through the mailbox, and held for fusion.
+    for side in [4, 64, LARGE.isqrt()] {
+        let x = Tensor::ones([side, side], &device);
+        for (name, op) in ops {
+            let count = || {
+                device.synchronize().unwrap();
+                let before = ALLOCATIONS.get();
+                (0..OPS).for_each(|_| drop(op(&x)));
+                ALLOCATIONS.get() - before
+            };
+            // The first round fills the pool, and the queue grows by doubling.
+            let count = count().min(count());
+            assert!(count <= OPS + 16, "{OPS} of `{name}` on side {side} allocate {count} times");
+        }
+    }
+}
