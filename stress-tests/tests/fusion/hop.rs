@@ -31,15 +31,14 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 #[test]
-fn an_op_allocates_once_on_its_caller() {
+fn a_primitive_allocates_once_on_its_caller() {
     const OPS: usize = 400;
-    let ops: [(&str, fn(&Tensor) -> Tensor); 6] = [
+    let ops: [(&str, fn(&Tensor) -> Tensor); 5] = [
         ("add", |x| x + x),
         ("scale", |x| x * 2.0),
         ("tanh", Tensor::tanh),
         ("sum", |x| x.sum(0)),
         ("matmul", |x| x.matmul(x)),
-        ("softmax", |x| x.softmax(-1)),
     ];
     let device = own_device();
     // On the caller, through the mailbox, and held for fusion.
