@@ -1,7 +1,9 @@
 //! The door through which the runtime reaches the kernels. Every op has finished when it returns.
 
 use cantus_runtime::op::{Direction, Fused, Program};
-use cantus_runtime::{Allocator, Backend, Device, Fence, Op, Operand, Residence, Result, Tuning};
+use cantus_runtime::{
+    Allocator, Backend, Device, Epilogue, Fence, Op, Operand, Residence, Result, Tuning,
+};
 use smallvec::SmallVec;
 
 use crate::strided::Strided;
@@ -74,6 +76,22 @@ impl Backend for Cpu {
         outputs: &[Operand<'_>],
     ) -> Result<()> {
         map::run(program, &all_strided(inputs), &all_strided(outputs))
+    }
+
+    fn launch_then(
+        &mut self,
+        op: &Op,
+        inputs: &[Operand<'_>],
+        output: Operand<'_>,
+        chain: Epilogue<'_>,
+        scratch: &'static Allocator,
+    ) -> Result<()> {
+        let (inputs, output) = (all_strided(inputs), Strided::of(&output));
+        let [operands, results] = [chain.inputs, chain.outputs].map(all_strided);
+        map::run_behind(chain.program, &operands, &results, |finished| match op {
+            Op::Conv(conv) => conv::run(conv, &inputs, output, scratch, finished),
+            _ => matmul::run(&inputs, output, scratch, finished),
+        })
     }
 
     fn launch_fused(

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crate::op::{Direction, Fused, Program};
 use crate::sched::{Promise, Slot};
-use crate::{Allocator, Check, DType, Device, Error, Layout, Op, Result, bail};
+use crate::{Allocator, Check, DType, Device, Epilogue, Error, Layout, Op, Result, bail};
 
 /// A tensor as a kernel sees it. Only the runtime makes one, and every element that its layout
 /// reaches lies in a live buffer.
@@ -73,6 +73,20 @@ pub trait Backend {
         _outputs: &[Operand<'_>],
     ) -> Result<()> {
         bail!(Device, "this device does not fuse pointwise ops")
+    }
+
+    /// Launches a product or convolution, and then a chain that reads it. A host device can run the chain
+    /// on each part of `output` as that is finished.
+    fn launch_then(
+        &mut self,
+        op: &Op,
+        inputs: &[Operand<'_>],
+        output: Operand<'_>,
+        chain: Epilogue<'_>,
+        scratch: &'static Allocator,
+    ) -> Result<()> {
+        self.launch(op, inputs, output, scratch)?;
+        self.launch_chain(chain.program, chain.inputs, chain.outputs)
     }
 
     /// Runs one kernel of an op that the device [offers](Device::offering). The outputs hold arbitrary

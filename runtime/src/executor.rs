@@ -10,6 +10,7 @@ use std::task::{Poll, Waker};
 
 use smallvec::SmallVec;
 
+use crate::chain::Chain;
 use crate::check::Checks;
 use crate::fused::Launch;
 use crate::job::{BufferPromise, Job, Output, Task};
@@ -120,6 +121,18 @@ impl Worker<Job> for Executor {
         self.unfenced += 1;
         if reads_outside || withheld.is_some() {
             self.fence(inputs, withheld);
+        }
+    }
+
+    #[inline]
+    fn pairs(&self, job: &Job, next: &Job) -> bool {
+        !self.late && self.lost.is_none() && Chain::follows(job, next)
+    }
+
+    fn run_pair(&mut self, job: Job, next: Job) {
+        match Chain::run_after(self, job, next) {
+            None => self.unfenced += 2,
+            Some(apart) => (*apart).into_iter().for_each(|job| self.run(job)),
         }
     }
 

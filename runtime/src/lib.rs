@@ -33,6 +33,7 @@ mod waiting;
 pub use array::{Array, Arrays};
 pub use backend::{Backend, Fence, FenceSignal, Operand};
 pub use call::Call;
+pub use chain::Epilogue;
 pub use check::{Check, CheckSignal};
 pub use commit::{Update, Verdict, commit};
 pub use device::{Device, Residence, Tuning};

@@ -35,14 +35,22 @@ pub struct Feed {
 }
 
 impl Feed {
-    /// Its buffer follows those of the `earlier` feeds, or else starts at `start`.
-    pub fn new(input: usize, tensor: Strided, tile: usize, start: usize, earlier: &[Self]) -> Self {
+    /// Its buffer follows those of the `earlier` feeds, or else starts at `start`. If the ranges
+    /// come `piecemeal`, they are too short to repay any preparation.
+    pub fn new(
+        input: usize,
+        tensor: Strided,
+        tile: usize,
+        start: usize,
+        earlier: &[Self],
+        piecemeal: bool,
+    ) -> Self {
         let (walk, size) = (Walk::new(axes_of([tensor])), tensor.size());
         let ([row_step], [col_step], len) = (walk.rows.steps, walk.cols.steps, tensor.len());
         let panels = earlier.iter().filter(|feed| feed.is_transposed()).count();
         let (mode, room) = match walk.cols.len {
             _ if walk.is_flat() && col_step == size as isize => (Mode::Dense, 0),
-            _ if len <= tile => (Mode::Scattered, len),
+            _ if len <= tile || piecemeal => (Mode::Scattered, len.min(tile)),
             period if walk.outer.is_empty() && row_step == 0 && period <= 4 * tile => {
                 (Mode::Periodic(period), period + tile)
             }

@@ -15,6 +15,7 @@ use cantus_runtime::op::{Arg, Program, ScalarOp};
 use cantus_runtime::{Operand, Result};
 use smallvec::SmallVec;
 
+use crate::finish::Finished;
 use crate::scratch::with_workspace;
 use crate::strided::{Ptr, Strided, Word};
 use crate::walk::pieces;
@@ -82,23 +83,48 @@ pub fn run(program: &Program, inputs: &[Strided], outputs: &[Strided]) -> Result
     if len == 0 {
         return Ok(());
     }
+    with_engine(program, inputs, outputs, false, |engine| {
+        let align = if engine.feeds.iter().any(Feed::is_transposed) { PANEL } else { engine.tile };
+        // SAFETY: chunks are disjoint.
+        parallel::try_split(len, engine.plan.cost.max(1), align, &|range| unsafe {
+            engine.run(range)
+        })
+    })
+}
+
+/// [`run`], on the ranges that `kernel` reports, for a program that cannot fail on its data. The kernel
+/// may meanwhile be writing the other elements of a dense input.
+pub fn run_behind(
+    program: &Program,
+    inputs: &[Strided],
+    outputs: &[Strided],
+    kernel: impl FnOnce(Finished) -> Result<()>,
+) -> Result<()> {
+    with_engine(program, inputs, outputs, true, |engine| {
+        // SAFETY: finished ranges are disjoint, and the kernel has done with them.
+        kernel(&|range| unsafe { engine.run(range) }.expect("the program cannot fail"))
+    })
+}
+
+fn with_engine(
+    program: &Program,
+    inputs: &[Strided],
+    outputs: &[Strided],
+    piecemeal: bool,
+    body: impl FnOnce(&Engine) -> Result<()>,
+) -> Result<()> {
     let mut plan = Plan::default();
     plan.build(program, inputs, outputs)?;
-    let register_bytes = register_bytes(&plan, len);
+    let register_bytes = register_bytes(&plan, outputs[0].len());
     let (tile, registers_end) = (register_bytes / plan.widest, plan.registers * register_bytes);
     let mut feeds = SmallVec::<[Feed; 4]>::new();
     for home in &plan.homes[..inputs.len()] {
         if let Home::Input(i) = *home {
-            feeds.push(Feed::new(i, inputs[i], tile, registers_end, &feeds));
+            feeds.push(Feed::new(i, inputs[i], tile, registers_end, &feeds, piecemeal));
         }
     }
     let bytes = feeds.last().map_or(registers_end, |feed| feed.buffer.end);
-    let align = if feeds.iter().any(Feed::is_transposed) { PANEL } else { tile };
-    let engine = Engine { plan: &plan, feeds: &feeds, outputs, tile };
-    parallel::try_split(len, plan.cost.max(1), align, &|range| {
-        // SAFETY: the workspace holds the registers and the feeds' buffers, and chunks are disjoint.
-        with_workspace(bytes, |workspace| unsafe { engine.run(range, workspace) })
-    })
+    body(&Engine { plan: &plan, feeds: &feeds, outputs, tile, bytes })
 }
 
 /// Long tiles spread the cost of interpreting. Short ones keep many values in the L1 cache, and let
@@ -117,13 +143,22 @@ struct Engine<'a> {
     outputs: &'a [Strided<'a>],
     /// The elements of a tile.
     tile: usize,
+    /// The workspace that the registers and the feeds' buffers take.
+    bytes: usize,
 }
 
 impl Engine<'_> {
     /// # Safety
+    /// `range` of the outputs is the caller's alone.
+    unsafe fn run(&self, range: Range<usize>) -> Result<()> {
+        // SAFETY: the caller's promise, and the workspace has the size that the plan needs.
+        with_workspace(self.bytes, |workspace| unsafe { self.run_in(range, workspace) })
+    }
+
+    /// # Safety
     /// The workspace is large enough, and it and `range` of the outputs are the caller's alone.
-    unsafe fn run(&self, range: Range<usize>, workspace: Ptr) -> Result<()> {
-        let Self { plan, feeds, outputs, tile } = *self;
+    unsafe fn run_in(&self, range: Range<usize>, workspace: Ptr) -> Result<()> {
+        let Self { plan, feeds, outputs, tile, .. } = *self;
         let mut addresses = SmallVec::<[Ptr; 64]>::from_elem(Ptr::NULL, plan.homes.len());
         let mut direct = SmallVec::<[(usize, usize); 4]>::new();
         let at = &mut addresses[..];

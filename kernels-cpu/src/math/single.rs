@@ -134,13 +134,27 @@ pub fn erf(x: f32) -> f32 {
 
 #[inline(always)]
 pub fn gelu(x: f32) -> f32 {
-    (erf(x * FRAC_1_SQRT_2) + 1.0) * 0.5 * x
+    // The normal distribution's tail beyond a, over t e^(-a²/2), in t - 1/2. It keeps its relative
+    // accuracy where `1 + erf` would cancel.
+    const TAIL: [f32; 9] = [
+        0.253_244_28,
+        0.342_991_62,
+        0.284_395_78,
+        0.081_870_854,
+        -0.081_739_84,
+        -0.056_140_1,
+        0.044_163_793,
+        0.027_398_8,
+        -0.029_156_646,
+    ];
+    let t = 1.0 / x.abs().mul_add(0.35, 1.0);
+    let tail = exp(x * x * -0.5) * (t * polynomial(t - 0.5, TAIL));
+    x * if x < 0.0 { tail } else { 1.0 - tail }
 }
 
 #[inline(always)]
 pub fn gelu_tanh(x: f32) -> f32 {
-    let [linear, cubic] = GELU_TANH.map(|coefficient| coefficient as f32);
-    x / (1.0 + exp(-x * (x * x).mul_add(cubic, linear)))
+    x * sigmoid(x * (x * x).mul_add(GELU_TANH[1] as f32, GELU_TANH[0] as f32))
 }
 
 #[inline(always)]

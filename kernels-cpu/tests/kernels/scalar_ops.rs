@@ -200,6 +200,12 @@ fn agree(op: ScalarOp, dtype: DType) -> impl Fn(Scalar, Scalar) -> bool {
     };
     move |a, b| {
         let (distance, size) = ((a.to::<c128>() - b.to::<c128>()).norm(), b.to::<c128>().norm());
+        // GELU's tail is `x e^-u`, where one rounding of `u` is `u` roundings of the result.
+        let is_tail = matches!(op, Gelu | GeluTanh) && !dtype.is_half();
+        let (error, least) = match is_tail {
+            true => (error * (2.0 - size.clamp(f64::MIN_POSITIVE, 1.0).ln()), 32.0 * least),
+            false => (error, least),
+        };
         a == b
             || identical(a, b)
             || (error > 0.0 && size.is_finite() && distance <= error * size + least)

@@ -4,11 +4,14 @@
 //! A held op refers to an earlier one by position, not by handle. So if its promise is the only handle
 //! to its slot, nobody can ever read that value, and it is not written.
 
+mod epilogue;
 mod run;
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
+
+pub use epilogue::Epilogue;
 
 use crate::job::{Job, Output, Task};
 use crate::op::{Arg, Program};

@@ -2,12 +2,12 @@
 
 use smallvec::SmallVec;
 
-use super::{Chain, Link, Source, needed};
+use super::{Chain, Epilogue, Link, Source, needed};
 use crate::check::Checks;
 use crate::executor::Executor;
 use crate::job::Output;
 use crate::op::{Arg, Program};
-use crate::{Array, Arrays, Buffer, Call, Error, Operand, Result};
+use crate::{Array, Arrays, Buffer, Call, Operand, Result};
 
 /// An output with its memory, and the input that gave that up, if one did.
 struct Target {
@@ -15,20 +15,43 @@ struct Target {
     donor: Option<usize>,
 }
 
+/// What became of each output.
+pub(super) struct Results(SmallVec<[(Output, Result<Buffer>); 4]>);
+
+impl Results {
+    pub fn publish(self) {
+        self.0.into_iter().for_each(|(output, result)| output.promise.fill(result));
+    }
+}
+
 impl Chain {
-    pub fn run(mut self, executor: &mut Executor, mut inputs: Arrays, call: Call) {
+    pub fn run(self, executor: &mut Executor, inputs: Arrays, call: Call) {
+        let results = self.compute(executor, inputs, call, |executor, chain| match chain.outputs {
+            [] => Ok(()),
+            _ => executor
+                .call(|backend| backend.launch_chain(chain.program, chain.inputs, chain.outputs)),
+        });
+        results.publish();
+    }
+
+    /// Finds memory, and has `launch` run the program. That may have no outputs.
+    pub(super) fn compute(
+        mut self,
+        executor: &mut Executor,
+        mut inputs: Arrays,
+        call: Call,
+        launch: impl FnOnce(&mut Executor, Epilogue) -> Result<()>,
+    ) -> Results {
         // More handles are gone by now. A device that compiles programs must not depend on that timing.
         if executor.device.is_host() {
             self.0.iter_mut().for_each(Link::drop_unread_output);
         }
-        let (targets, failed) = self.find_memory(executor, &mut inputs);
-        let launched = self.launch(executor, &inputs, &targets);
+        let (targets, mut results) = self.find_memory(executor, &mut inputs);
+        let launched = self.joined(&inputs, &targets, |chain| launch(executor, chain));
         let launched = launched.map_err(|error| executor.blame(error, call, &inputs));
-        drop(inputs);
-        failed.into_iter().for_each(|(output, error)| output.promise.fill(Err(error)));
-        for (output, target) in self.into_outputs().zip(targets) {
-            output.promise.fill(launched.clone().map(|()| target.buffer));
-        }
+        let outcomes = targets.into_iter().map(|target| launched.clone().map(|()| target.buffer));
+        results.0.extend(self.into_outputs().zip(outcomes));
+        results
     }
 
     /// Gives each output a buffer, or else takes it out of the chain with its error.
@@ -36,8 +59,8 @@ impl Chain {
         &mut self,
         executor: &mut Executor,
         inputs: &mut [Array],
-    ) -> (SmallVec<[Target; 4]>, Vec<(Output, Error)>) {
-        let (mut targets, mut failed) = (SmallVec::<[Target; 4]>::new(), Vec::new());
+    ) -> (SmallVec<[Target; 4]>, Results) {
+        let (mut targets, mut failed) = (SmallVec::<[Target; 4]>::new(), Results(SmallVec::new()));
         // Noted first, because a donor's checks leave with its buffer.
         let checks: SmallVec<[Checks; 8]> = inputs.iter().map(Checks::of).collect();
         // For each link, a bit for each input that it depends on.
@@ -59,15 +82,20 @@ impl Chain {
                 reach = target.map(|target| targets.push(target)).and(reach);
             }
             if let Err(error) = &reach {
-                failed.extend(link.output.take().map(|output| (output, error.clone())));
+                failed.0.extend(link.output.take().map(|output| (output, Err(error.clone()))));
             }
             reaches.push(reach);
         }
         (targets, failed)
     }
 
-    /// Joins the programs that the outputs need, and launches that.
-    fn launch(&self, executor: &mut Executor, inputs: &[Array], targets: &[Target]) -> Result<()> {
+    /// Joins the programs that the outputs need, and gives that to `launch`.
+    fn joined(
+        &self,
+        inputs: &[Array],
+        targets: &[Target],
+        launch: impl FnOnce(Epilogue) -> Result<()>,
+    ) -> Result<()> {
         let (needed, mut program) = (needed(self.0.iter()), Program::default());
         let mut operands = SmallVec::<[Operand; 8]>::new();
         let mut places = SmallVec::<[Option<Arg>; 16]>::from_elem(None, inputs.len());
@@ -94,9 +122,6 @@ impl Chain {
         let outputs = self.0.iter().filter_map(|link| link.output.as_ref());
         let outputs: SmallVec<[Operand; 4]> =
             outputs.zip(targets).map(|(output, target)| output.within(&target.buffer)).collect();
-        if outputs.is_empty() {
-            return Ok(());
-        }
-        executor.call(|backend| backend.launch_chain(&program, &operands, &outputs))
+        launch(Epilogue { program: &program, inputs: &operands, outputs: &outputs })
     }
 }

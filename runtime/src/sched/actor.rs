@@ -41,6 +41,13 @@ pub trait Worker<J> {
     /// Runs or launches a job whose inputs are all filled.
     fn run(&mut self, job: J);
 
+    /// Whether it would rather run `job` together with `next`, which is the oldest job after it. That
+    /// must bring no bytes, and lack no input but the output of `job`.
+    fn pairs(&self, job: &J, next: &J) -> bool;
+
+    /// Runs two jobs that it [`pairs`](Self::pairs). They count as two.
+    fn run_pair(&mut self, job: J, next: J);
+
     /// How many more of the jobs given to `run` have finished, counted in order. If some have not,
     /// `waker` is woken when that changes.
     fn poll_finished(&mut self, waker: &Waker) -> usize;
@@ -69,6 +76,10 @@ pub fn run_actor<J: Job>(mailbox: &Arc<Mailbox<J>>, worker: &mut impl Worker<J>)
                 Some(error) if !job.accepts_failure() => {
                     finished.add_job(job.bytes());
                     job.fail(error);
+                }
+                None if let Some(next) = tracker.next_if(|next| worker.pairs(&job, next)) => {
+                    launched.extend([job.bytes(), 0]);
+                    worker.run_pair(job, next);
                 }
                 _ => {
                     launched.push_back(job.bytes());

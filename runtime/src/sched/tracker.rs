@@ -87,6 +87,11 @@ impl<J: Job> Tracker<J> {
         None
     }
 
+    /// The oldest job, if it is `wanted` and none is parked, whatever its inputs.
+    pub fn next_if(&mut self, wanted: impl FnOnce(&J) -> bool) -> Option<J> {
+        self.mail.jobs.pop_front_if(|job| self.parked.is_empty() && wanted(job))
+    }
+
     /// Whether the job last handed out runs ahead of an older one.
     pub fn is_overtaking(&self) -> bool {
         self.last_overtaken.is_some()

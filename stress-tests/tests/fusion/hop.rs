@@ -33,7 +33,8 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn a_primitive_allocates_once_on_its_caller() {
     const OPS: usize = 400;
-    let ops: [(&str, fn(&Tensor) -> Tensor); 5] = [
+    type Op = fn(&Tensor) -> Tensor;
+    let ops: [(&str, Op); 5] = [
         ("add", |x| x + x),
         ("scale", |x| x * 2.0),
         ("tanh", Tensor::tanh),

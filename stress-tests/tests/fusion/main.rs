@@ -1,11 +1,13 @@
 //! What fusing pointwise ops, and running tiny ones on the caller, must and must not change.
 
 mod chains;
+mod epilogue;
 mod hop;
 mod memory;
 
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use cantus::ErrorKind;
@@ -17,6 +19,17 @@ const LARGE: usize = 1 << 16;
 fn own_device() -> Device {
     static NEXT: AtomicUsize = AtomicUsize::new(100);
     Device::cpu(NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
+/// A zero that holds `device` up until the sender is dropped.
+fn gate(device: &Device) -> (Tensor, mpsc::Sender<()>) {
+    let (open, gate) = mpsc::channel();
+    let gate = Mutex::new(gate);
+    let zero = Tensor::kernel(&[Tensor::zeros(1, device)], 1, DType::F32, move |_, _| {
+        let _ = gate.lock().unwrap().recv();
+        Ok(())
+    });
+    (zero, open)
 }
 
 #[test]
@@ -84,13 +97,8 @@ fn every_way_of_asking_for_a_value_starts_its_chain() {
 #[test]
 fn a_chain_does_not_wait_for_an_unrelated_one() {
     let (device, other) = (own_device(), own_device());
-    let (open, gate) = std::sync::mpsc::channel::<()>();
-    let gate = std::sync::Mutex::new(gate);
     let x = Tensor::ones(LARGE, &device);
-    let late = Tensor::kernel(&[x.to(&other)], LARGE, DType::F32, move |_, _| {
-        let _ = gate.lock().unwrap().recv();
-        Ok(())
-    });
+    let (late, open) = gate(&other);
     let (slow, fast) = (late.to(&device) * &x + 1.0, &x * 2.0 + 1.0);
     assert_eq!(fast.to_vec::<f32>().unwrap(), [3.0; LARGE]);
     drop(open);

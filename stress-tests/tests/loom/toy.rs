@@ -73,6 +73,8 @@ pub struct Op {
     pub allocates: usize,
     pub is_barrier: bool,
     pub accepts_failure: bool,
+    /// It is run together with the op that makes its input, if that comes right before it.
+    pub follows: bool,
     /// The op is only launched, and finishes when this is filled.
     pub fence: Option<Handle>,
 }
@@ -135,6 +137,15 @@ impl sched::Worker<Job> for Worker {
         self.launched.push_back(op.fence);
         drop(op.inputs);
         output.fill(Ok(buffer));
+    }
+
+    fn pairs(&self, job: &Job, next: &Job) -> bool {
+        next.0.follows && next.0.inputs.iter().all(|input| job.1.fills(input))
+    }
+
+    fn run_pair(&mut self, job: Job, next: Job) {
+        self.run(job);
+        self.run(next);
     }
 
     fn poll_finished(&mut self, waker: &Waker) -> usize {

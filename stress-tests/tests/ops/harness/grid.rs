@@ -41,7 +41,7 @@ impl Grid {
     }
 
     pub fn of_data(shape: &[usize], data: Vec<Num>) -> Self {
-        assert_eq!(data.len(), shape.iter().product());
+        assert_eq!(data.len(), shape.iter().product::<usize>());
         Self { shape: shape.to_vec(), data, dtype: None }
     }
 
