@@ -151,7 +151,7 @@ impl Device {
 
     /// Blocks until its queue has room, if an op on this thread would.
     pub fn wait_for_room(self) {
-        if waiting::may_wait_for_room() {
+        if waiting::may_wait_for_room() && self.0.mailbox.load().ops >= RUN_AHEAD.ops {
             block_on(|waker| self.0.mailbox.poll_room(false, waker));
         }
     }

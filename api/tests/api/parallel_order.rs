@@ -30,8 +30,10 @@ impl CustomOp for Hook {
 /// of the last layer by then.
 fn is_reduced_halfway(bucket_bytes: usize) -> Vec<bool> {
     let devices = [own_device(), own_device()];
-    let model =
-        DataParallel::new(Mlp::new(&devices[0]), &devices).unwrap().bucket_bytes(bucket_bytes);
+    // Wide enough that its sums are the devices' work, not the caller's.
+    let out = nn::Linear::new(8, 300, (&devices[0], DType::F64)).unwrap();
+    let model = Mlp { out, ..Mlp::new(&devices[0]) };
+    let model = DataParallel::new(model, &devices).unwrap().bucket_bytes(bucket_bytes);
     let gates = Arc::new(Mutex::new(Vec::new()));
     let (closed, both) = (gates.clone(), devices.clone());
     let stop = Hook(Arc::new(move |gradient| {
@@ -55,7 +57,7 @@ fn is_reduced_halfway(bucket_bytes: usize) -> Vec<bool> {
 
 #[test]
 fn the_first_bucket_is_reduced_before_backward_ends() {
-    assert_eq!(is_reduced_halfway(8 * 3 * 8), [true; 2]);
+    assert_eq!(is_reduced_halfway(8 * 300 * 8), [true; 2]);
     assert_eq!(is_reduced_halfway(usize::MAX), [false; 2], "one bucket must wait for the end");
 }
 
