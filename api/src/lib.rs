@@ -71,6 +71,7 @@ pub use tensor::{CustomOp, Tensor};
 /// Runs the code in the README and the guides as doctests.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/tutorial.md")]
 #[doc = include_str!("../../docs/derivatives.md")]
 #[doc = include_str!("../../docs/training.md")]
 #[doc = include_str!("../../docs/adding-an-op.md")]
