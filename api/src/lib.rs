@@ -77,6 +77,7 @@ pub use tensor::{CustomOp, Tensor};
 #[doc = include_str!("../../docs/adding-an-op.md")]
 #[doc = include_str!("../../docs/layers.md")]
 #[doc = include_str!("../../docs/files.md")]
+#[doc = include_str!("../../docs/multi-device.md")]
 struct Guides;
 
 /// All that a typical program needs: `use cantus::prelude::*;`.

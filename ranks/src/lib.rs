@@ -1,7 +1,7 @@
 //! Joins the processes that `mpirun` or `srun` has started. This crate is internal and changes without
 //! notice; use `cantus`.
 //!
-//! It is a crate of its own so that turning the `mpi` feature on does not rebuild the kernels.
+//! It is to the runtime's collectives what a back end is to its ops: the runtime knows no MPI.
 
 #[cfg(feature = "mpi")]
 mod transport;

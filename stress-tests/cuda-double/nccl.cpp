@@ -1,5 +1,6 @@
-// The double of NCCL. It refuses whatever could hang the real one: a collective that some member does
-// not call, or calls with other arguments or at another time, and two communicators at work on one GPU.
+// The double of NCCL. It refuses whatever could hang the real one: a collective that some member
+// does not call, or calls with other arguments or at another time, and two communicators at work on
+// one GPU.
 //
 // Members in other processes are reached through files, so nothing here opens a socket.
 
@@ -167,7 +168,8 @@ bool follow(const Call& waiter, const Call& other) {
 
 Nccl launch(std::vector<Call> calls) {
     Clique& clique = *calls[0].comm->clique;
-    std::sort(calls.begin(), calls.end(), [](auto& a, auto& b) { return a.comm->rank < b.comm->rank; });
+    std::sort(calls.begin(), calls.end(),
+              [](auto& a, auto& b) { return a.comm->rank < b.comm->rank; });
     if (calls.size() != (clique.folder.empty() ? size_t(clique.size) : 1)) {
         return misuse("a group must hold one call for each member in this process");
     }
@@ -183,7 +185,7 @@ Nccl launch(std::vector<Call> calls) {
                 return misuse("the members' calls differ");
             }
             auto& [user, unfinished] = busy[comm.context->ordinal];
-            if (unfinished++ && user != &clique) return misuse("two communicators share a GPU at once");
+            if (unfinished++ && user != &clique) return misuse("two groups share a GPU at once");
             user = &clique;
         }
         number = ++clique.calls;
@@ -233,7 +235,7 @@ Nccl ncclCommInitAll(Comm** comms, int count, const int* ordinals) {
     if (commits(hangs_at_start)) hang();
     const auto clique = std::make_shared<Clique>(Clique{count, "", 0});
     for (int rank = 0; rank < count; rank++) {
-        if (std::count(ordinals, ordinals + rank, ordinals[rank])) return misuse("a GPU comes twice");
+        if (std::count(ordinals, ordinals + rank, ordinals[rank])) return misuse("a GPU repeats");
         comms[rank] = new Comm{clique, rank, nullptr, false};
         if (cuDevicePrimaryCtxRetain(&comms[rank]->context, ordinals[rank])) {
             return Nccl::invalid_argument;
@@ -250,7 +252,7 @@ Nccl ncclCommInitRank(Comm** comm, int size, UniqueId id, int rank) {
     if (gpus.empty() || commits(fails_to_start)) return Nccl::system_error;
     std::sort(gpus.begin(), gpus.end());
     const bool repeats = std::adjacent_find(gpus.begin(), gpus.end()) != gpus.end();
-    return repeats ? misuse("a GPU comes twice") : Nccl::success;
+    return repeats ? misuse("a GPU repeats") : Nccl::success;
 }
 
 Nccl ncclCommAbort(Comm* comm) {
@@ -280,7 +282,8 @@ Nccl ncclBroadcast(Address from, Address to, size_t count, Number type, int root
     return issue({"broadcast", from, to, count, type, root, comm, stream});
 }
 
-Nccl ncclAllGather(Address from, Address to, size_t count, Number type, Comm* comm, Stream* stream) {
+Nccl ncclAllGather(Address from, Address to, size_t count, Number type, Comm* comm,
+                   Stream* stream) {
     return issue({"all_gather", from, to, count, type, 0, comm, stream});
 }
 

@@ -30,7 +30,7 @@ pub fn broadcast(tensor: &Tensor, devices: &[Device]) -> Vec<Tensor> {
 /// ```
 /// # use cantus::prelude::*;
 /// let parts = [Tensor::new([1, 2], &Device::cpu(0)), Tensor::new([3, 4], &Device::cpu(1))];
-/// assert_eq!(cantus::parallel::all_gather(&parts, 0)[1].to_vec::<i64>()?, [1, 2, 3, 4]);
+/// assert_eq!(cantus::parallel::all_gather(&parts, 0)[1].to_vec::<i32>()?, [1, 2, 3, 4]);
 /// # Ok::<(), cantus::Error>(())
 /// ```
 #[track_caller]
@@ -47,7 +47,7 @@ pub fn all_gather(tensors: &[impl AsRef<Tensor>], axis: impl Int) -> Vec<Tensor>
 /// ```
 /// # use cantus::prelude::*;
 /// let parts = [Tensor::new([1, 2], &Device::cpu(0)), Tensor::new([10, 20], &Device::cpu(1))];
-/// assert_eq!(cantus::parallel::reduce_scatter(&parts, 0)[1].to_vec::<i64>()?, [22]);
+/// assert_eq!(cantus::parallel::reduce_scatter(&parts, 0)[1].to_vec::<i32>()?, [22]);
 /// # Ok::<(), cantus::Error>(())
 /// ```
 #[track_caller]

@@ -8,13 +8,14 @@
 //! # use cantus::prelude::*;
 //! let parts = [Tensor::new([1, 2], &Device::cpu(0)), Tensor::new([10, 20], &Device::cpu(1))];
 //! let sums = cantus::parallel::all_reduce(&parts);
-//! assert_eq!((sums[1].to_vec::<i64>()?, sums[1].device()?), (vec![11, 22], Device::cpu(1)));
+//! assert_eq!((sums[1].to_vec::<i32>()?, sums[1].device()?), (vec![11, 22], Device::cpu(1)));
 //! # Ok::<(), cantus::Error>(())
 //! ```
 
 mod buckets;
 mod collectives;
 pub(crate) mod draws;
+mod ledger;
 mod plan;
 mod replicas;
 mod shares;

@@ -207,7 +207,7 @@ impl<M: Module + Sync> DataParallel<M> {
             return Ok(());
         }
         let buffers: Vec<Vec<Param>> = self.modules.iter().map(buffers).collect();
-        self.set_like_first(team, &buffers).map(drop)
+        self.set_like_first(team, &buffers)
     }
 
     /// One tensor at a time, so that no second copy of the model is needed.
@@ -217,19 +217,19 @@ impl<M: Module + Sync> DataParallel<M> {
         for at in 0..all[0].len() {
             let replicas = Vec::from_iter(all.iter().map(|params| vec![params[at].clone()]));
             let copies = self.set_like_first(&team, &replicas);
-            let arrived = copies.and_then(|copies| copies.iter().try_for_each(Tensor::wait));
+            let arrived =
+                copies.and_then(|()| self.devices.iter().try_for_each(Device::synchronize));
             self.world.share("DataParallel::new", "", arrived.map(|()| Vec::new()))?;
         }
         Ok(())
     }
 
-    /// Gives each replica's `params` the values of the first rank's first replica, and returns those.
-    fn set_like_first(&self, team: &Team<'_>, params: &[Vec<Param>]) -> Result<Vec<Tensor>> {
+    /// Gives each replica's `params` the values of the first rank's first replica.
+    fn set_like_first(&self, team: &Team<'_>, params: &[Vec<Param>]) -> Result<()> {
         let skipped = usize::from(self.world.rank() == 0);
         let copies = team.copies_of_first(&params[0])?.into_iter().skip(skipped);
         let copies: Vec<Tensor> = copies.flatten().flatten().map(Tensor::of).collect();
-        Param::update_all(&Vec::from_iter(params[skipped..].iter().flatten().zip(&copies)))?;
-        Ok(copies)
+        Param::update_all(&Vec::from_iter(params[skipped..].iter().flatten().zip(&copies)))
     }
 }
 

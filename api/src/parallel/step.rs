@@ -6,16 +6,15 @@
 //! Ranks make the same collectives whatever happens. An error before the [`Plan`] is returned by all of
 //! them, and one after it becomes failed gradients on all.
 
-use std::collections::{BTreeMap, HashMap};
-
-use cantus_autograd::{LeafId, Node, Pass, Spec, Value, interleaved_order};
+use cantus_autograd::{Node, Pass, Value, interleaved_order};
 use cantus_runtime::{Array, ensure};
 
 use super::DataParallel;
-use super::buckets::{Table, Team};
+use super::buckets::Team;
+use super::ledger::Ledger;
 use super::plan::{Plan, signature};
 use super::shares::{Piece, Shares};
-use crate::{DType, Error, Gradients, Module, Param, Result, Tensor};
+use crate::{DType, Error, Gradients, Module, Result, Tensor};
 
 /// A mean; or a sum, and the weight of its terms.
 pub(super) type Loss = (Tensor, Option<Tensor>);
@@ -30,12 +29,7 @@ struct Term {
 pub(super) struct Step<'a, M> {
     model: &'a DataParallel<M>,
     is_weighted: bool,
-    params: Vec<Vec<Param>>,
-    /// The replica and position of each parameter.
-    places: HashMap<LeafId, (usize, usize)>,
-    gradients: Table,
-    /// Those of leaves that are no replica's parameters.
-    others: BTreeMap<LeafId, Value>,
+    ledger: Ledger,
     /// Each replica's sums and weights so far, as `f64`.
     sums: Vec<Vec<Tensor>>,
     weights: Vec<Vec<Tensor>>,
@@ -45,18 +39,15 @@ pub(super) struct Step<'a, M> {
 
 impl<'a, M: Module + Sync> Step<'a, M> {
     pub fn new(model: &'a DataParallel<M>, is_weighted: bool) -> Self {
-        let params: Vec<Vec<Param>> = model.modules.iter().map(Module::params).collect();
-        let mut places = HashMap::new();
-        for (replica, own) in params.iter().enumerate() {
-            for (at, (param, first)) in own.iter().zip(&params[0]).enumerate() {
-                param.set_trainable(first.is_trainable());
-                places.insert(param.id(), (replica, at));
-            }
+        let (ledger, none) = (Ledger::new(&model.modules), vec![Vec::new(); model.modules.len()]);
+        Self {
+            model,
+            is_weighted,
+            ledger,
+            sums: none.clone(),
+            weights: none,
+            constants: Vec::new(),
         }
-        let gradients = vec![vec![None; params[0].len()]; params.len()];
-        let (sums, weights) = (vec![Vec::new(); params.len()], vec![Vec::new(); params.len()]);
-        let (others, constants) = Default::default();
-        Self { model, is_weighted, params, places, gradients, others, sums, weights, constants }
     }
 
     pub fn run<const N: usize>(
@@ -72,11 +63,11 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         let own = forward.as_ref().map_err(Error::clone).map(|&(examples, _)| Plan {
             examples,
             loss_dtype: terms.first().map_or(DType::F64, |term| term.loss.dtype()),
-            arrivals: self.arrivals(&order),
+            arrivals: self.ledger.arrivals(&order),
         });
         let weighted = if self.is_weighted { ", weighted" } else { "" };
         let signature =
-            if is_alone { String::new() } else { signature(&self.params[0]) + weighted };
+            if is_alone { String::new() } else { signature(&self.ledger.params[0]) + weighted };
         let plan = Plan::agree(own, model.world, &signature)?;
         ensure!(
             plan.arrivals.iter().any(|&arrival| arrival > 0) || (is_alone && !order.is_empty()),
@@ -91,22 +82,14 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         };
         // Alone, the estimate of a count of examples is exact.
         if let Some(estimate) = estimate.filter(|_| self.is_weighted || !is_alone) {
-            self.rescale(&(estimate / &totals[0]))?;
+            self.ledger.rescale(&(estimate / &totals[0]))?;
         }
         self.last_pass(terms, &order, &totals, &plan, &mut team)?;
         let loss = (&self.total(&team, &self.sums)?[0] / &totals[0]).cast(plan.loss_dtype);
         model.share_buffers(&team)?;
 
-        let others = self.others.into_iter().map(|(id, gradient)| (id, Tensor::of(gradient)));
-        let mut gradients = Gradients::from_leaves(others);
+        let mut gradients = self.ledger.into_gradients();
         gradients.spans_ranks = !is_alone;
-        for (row, params) in self.gradients.into_iter().zip(&self.params) {
-            for ((gradient, param), first) in row.into_iter().zip(params).zip(&self.params[0]) {
-                if let Some(gradient) = gradient {
-                    gradients.insert_replica(param.id(), first.id(), Tensor::of(gradient));
-                }
-            }
-        }
         Ok((loss, gradients))
     }
 
@@ -118,7 +101,7 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         loss: impl Fn(&M, [&Tensor; N]) -> Loss + Sync,
         estimate: &mut Option<Tensor>,
     ) -> Result<(usize, Vec<Term>)> {
-        self.model.check_replicas(&self.params)?;
+        self.model.check_replicas(&self.ledger.params)?;
         let mut shares = Shares::new(self.model, batch, true)?;
         let (mut terms, mut divisors) = (self.note(shares.run(0, &loss)?)?, Vec::new());
         for round in 1..shares.rounds {
@@ -129,7 +112,7 @@ impl<'a, M: Module + Sync> Step<'a, M> {
             // Later rounds may need what lies behind the batch, or behind a captured tensor.
             let (pass, roots) = (Pass { retain: true, only: None }, roots(&terms, &divisors)?);
             pass.run_through(&order_of(&terms), roots, &mut |id, part| {
-                self.add(id, part).map(drop)
+                self.ledger.add(id, part).map(drop)
             })?;
             drop(terms);
             terms = self.note(shares.run(round, &loss)?)?;
@@ -191,49 +174,6 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         Ok(team.sum(parts)?.into_iter().map(Tensor::of).collect())
     }
 
-    fn rescale(&mut self, factor: &Tensor) -> Result<()> {
-        let mut copies = HashMap::new();
-        for gradient in
-            self.gradients.iter_mut().flatten().flatten().chain(self.others.values_mut())
-        {
-            let (device, dtype) = (crate::Device(gradient.device()), gradient.dtype());
-            let factor =
-                copies.entry(gradient.device().name()).or_insert_with(|| factor.to(&device));
-            *gradient = (Tensor::of(gradient.clone()) * &*factor).cast(dtype).0?;
-        }
-        Ok(())
-    }
-
-    /// See [`Plan::arrivals`].
-    fn arrivals(&self, order: &[&Node]) -> Vec<usize> {
-        let has_gradient = |at: usize| self.gradients.iter().any(|row| row[at].is_some());
-        let mut arrivals =
-            Vec::from_iter((0..self.params[0].len()).map(|at| has_gradient(at).into()));
-        let mut found = vec![0; self.params.len()];
-        for &(replica, at) in order.iter().rev().filter_map(|node| self.places.get(&node.leaf()?)) {
-            found[replica] += 1;
-            arrivals[at] = found[replica].max(arrivals[at]);
-        }
-        arrivals
-    }
-
-    /// Adds `part` to a leaf's gradient. Returns its position, if it is a parameter.
-    fn add(&mut self, id: LeafId, part: Value) -> Result<Option<usize>> {
-        let (place, mut part) = (self.places.get(&id).copied(), part.detach());
-        let earlier = match place {
-            Some((replica, at)) => self.gradients[replica][at].take(),
-            None => self.others.remove(&id),
-        };
-        if let Some(earlier) = earlier {
-            part = earlier.plus(part)?;
-        }
-        match place {
-            Some((replica, at)) => self.gradients[replica][at] = Some(part),
-            None => drop(self.others.insert(id, part)),
-        }
-        Ok(place.map(|(_, at)| at))
-    }
-
     /// Queues each bucket's all-reduce as soon as its gradients, and those of earlier buckets, are.
     fn last_pass(
         &mut self,
@@ -243,26 +183,26 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         plan: &Plan,
         team: &mut Team<'_>,
     ) -> Result<()> {
-        let buckets = plan.buckets(&self.params[0], self.model.bucket_bytes);
+        let buckets = plan.buckets(&self.ledger.params[0], self.model.bucket_bytes);
         for (replica, loss) in std::mem::take(&mut self.constants) {
             let zero = loss.isnan().if_else(0, 0);
             for &at in buckets.iter().flatten() {
-                let param = self.params[replica][at].clone();
-                self.add(param.id(), zero.cast(param.dtype()).broadcast_to(param.shape()).0?)?;
+                let param = self.ledger.params[replica][at].clone();
+                self.ledger
+                    .add(param.id(), zero.cast(param.dtype()).broadcast_to(param.shape()).0?)?;
             }
         }
-        let mut awaited = vec![0; self.params[0].len()];
-        let places = order.iter().filter_map(|node| self.places.get(&node.leaf()?));
-        places.for_each(|&(_, at)| awaited[at] += 1);
+        let mut awaited = vec![0; self.ledger.params[0].len()];
+        self.ledger.expected(order).into_iter().for_each(|(_, at)| awaited[at] += 1);
         let mut buckets = buckets.iter().peekable();
         let mut found = |id, part| {
-            if let Some(at) = self.add(id, part)? {
+            if let Some(at) = self.ledger.add(id, part)? {
                 awaited[at] -= 1;
             }
             while let Some(full) =
                 buckets.next_if(|bucket| bucket.iter().all(|&at| awaited[at] == 0))
             {
-                team.reduce(&self.params[0], full, &mut self.gradients)?;
+                team.reduce(&self.ledger.params[0], full, &mut self.ledger.gradients)?;
             }
             Ok(())
         };
@@ -278,13 +218,13 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         for bucket in buckets {
             if let Err(error) = &outcome {
                 for &at in bucket {
-                    let Spec { shape, dtype, device } =
-                        Value::from(self.params[0][at].array()).spec();
-                    self.gradients[0][at] =
-                        Some(Array::failed(&shape, dtype, device, error)?.into());
+                    let param = &self.ledger.params[0][at];
+                    let failed =
+                        Array::failed(param.shape(), param.dtype(), param.device().0, error)?;
+                    self.ledger.gradients[0][at] = Some(failed.into());
                 }
             }
-            team.reduce(&self.params[0], bucket, &mut self.gradients)?;
+            team.reduce(&self.ledger.params[0], bucket, &mut self.ledger.gradients)?;
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ use crate::{Device, Result, Tensor, gpu};
 /// # use cantus::prelude::*;
 /// let world = World::current()?;
 /// let correct = Tensor::new(7, &world.devices()[0]);
-/// let total = world.all_reduce(&correct).item::<i64>()?;
+/// let total = world.all_reduce(&correct).item::<i32>()?;
 /// if world.rank() == 0 {
 ///     println!("{total} correct on {} ranks", world.size());
 /// }

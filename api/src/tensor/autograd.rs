@@ -97,34 +97,28 @@ impl Tensor {
     /// [`backward`](Self::backward), with options.
     #[track_caller]
     pub fn backward_with(&self, options: Backward) -> Result<Gradients> {
-        op("backward", [self], |_| backward_from(&[self], options))
+        op("backward", [self], |[y]| {
+            y.check_untransformed()?;
+            let cotangent = match &options.gradient {
+                Some(gradient) => {
+                    gradient.valid()?.check_untransformed()?;
+                    y.seed(gradient.detach().0?)?
+                }
+                None => y.unit_cotangent()?,
+            };
+            let Some(root) = y.value().node().cloned() else {
+                bail!(
+                    Autograd,
+                    "this depends on no parameter or leaf, or was computed under `no_grad`"
+                );
+            };
+            let only =
+                options.only.transpose()?.map(|ids| ids.into_iter().map(|id| id.0).collect());
+            let found =
+                Pass { retain: options.retain_graph, only }.run(vec![(&root, cotangent)])?;
+            Ok(Gradients::from_leaves(
+                found.into_iter().map(|(id, part)| (id, Self::of(part.detach()))),
+            ))
+        })
     }
-}
-
-/// One reverse pass from the sum of `outputs`, which may lie on different devices.
-pub(crate) fn backward_from(outputs: &[&Tensor], options: Backward) -> Result<Gradients> {
-    let mut seeded = Vec::new();
-    for output in outputs {
-        let y = output.valid()?;
-        y.check_untransformed()?;
-        let cotangent = match &options.gradient {
-            Some(gradient) => {
-                gradient.valid()?.check_untransformed()?;
-                y.seed(gradient.detach().0?)?
-            }
-            None => y.unit_cotangent()?,
-        };
-        let Some(root) = y.value().node().cloned() else {
-            bail!(
-                Autograd,
-                "this depends on no parameter or leaf, or was computed under `no_grad`"
-            );
-        };
-        seeded.push((root, cotangent));
-    }
-    let (nodes, cotangents): (Vec<_>, Vec<_>) = seeded.into_iter().unzip();
-    let roots = nodes.iter().map(|node| &**node).zip(cotangents).collect();
-    let only = options.only.transpose()?.map(|ids| ids.into_iter().map(|id| id.0).collect());
-    let found = Pass { retain: options.retain_graph, only }.run(roots)?;
-    Ok(Gradients::from_leaves(found.into_iter().map(|(id, part)| (id, Tensor::of(part.detach())))))
 }

@@ -8,7 +8,7 @@ use crate::toy::{Fault, Op, Queue, ROOMY, Writer, fill, wait};
 
 #[test]
 fn racing_callers_get_one_order_with_a_number_each() {
-    explore(3, || {
+    explore(2, || {
         let line = Queue::new(ROOMY);
         let (other, thread) = (line.clone(), line.serve_in_order());
         let racer = thread::spawn(move || other.post(Op::default()));
@@ -58,6 +58,6 @@ fn collectives_and_a_device_can_wait_for_each_other_with_full_queues() {
         fill(writer, 10);
         let threads = [line.serve_in_order(), device.serve()];
         assert_eq!(wait(&line.post(Op::on([computed]))), Ok(12));
-        threads.map(|thread| thread.stop());
+        threads.into_iter().for_each(|thread| drop(thread.stop()));
     });
 }

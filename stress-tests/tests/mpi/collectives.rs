@@ -35,7 +35,7 @@ fn every_collective_has_the_bits_of_one_process() {
         check(world, &cpu(), |rank| whole(&[3, 12], DType::U8, rank));
         // More than MPI is given at once, and fewer numbers than ranks.
         check(world, &cpu(), |rank| whole(&[100_003, 12], DType::F64, rank));
-        let one = world.all_reduce(&Tensor::from(1)).item::<i64>().unwrap();
+        let one = world.all_reduce(&Tensor::from(1i64)).item::<i64>().unwrap();
         assert_eq!(one, world.size() as i64);
     });
 }

@@ -1,0 +1,93 @@
+//! The gradients that the reverse passes of one step have found so far, by replica and parameter.
+
+use std::collections::{BTreeMap, HashMap};
+
+use cantus_autograd::{LeafId, Node, Value};
+
+use super::buckets::Table;
+use crate::{Device, Gradients, Module, Param, Result, Tensor};
+
+pub(super) struct Ledger {
+    /// In the same order on every replica.
+    pub params: Vec<Vec<Param>>,
+    pub gradients: Table,
+    /// The replica and position of each parameter.
+    places: HashMap<LeafId, (usize, usize)>,
+    /// The gradients of leaves that are no replica's parameters.
+    others: BTreeMap<LeafId, Value>,
+}
+
+impl Ledger {
+    /// An empty one. It also freezes on each replica what is frozen on the first.
+    pub fn new(replicas: &[impl Module]) -> Self {
+        let params: Vec<Vec<Param>> = replicas.iter().map(Module::params).collect();
+        let mut places = HashMap::new();
+        for (replica, own) in params.iter().enumerate() {
+            for (at, (param, first)) in own.iter().zip(&params[0]).enumerate() {
+                param.set_trainable(first.is_trainable());
+                places.insert(param.id(), (replica, at));
+            }
+        }
+        let gradients = vec![vec![None; params[0].len()]; params.len()];
+        Self { params, gradients, places, others: BTreeMap::new() }
+    }
+
+    /// Adds `part` to a leaf's gradient. Returns its position, if it is a parameter.
+    pub fn add(&mut self, id: LeafId, part: Value) -> Result<Option<usize>> {
+        let (place, mut part) = (self.places.get(&id).copied(), part.detach());
+        let earlier = match place {
+            Some((replica, at)) => self.gradients[replica][at].take(),
+            None => self.others.remove(&id),
+        };
+        if let Some(earlier) = earlier {
+            part = earlier.plus(part)?;
+        }
+        match place {
+            Some((replica, at)) => self.gradients[replica][at] = Some(part),
+            None => drop(self.others.insert(id, part)),
+        }
+        Ok(place.map(|(_, at)| at))
+    }
+
+    /// Multiplies every gradient by `factor`, a single number on any device.
+    pub fn rescale(&mut self, factor: &Tensor) -> Result<()> {
+        let mut copies = HashMap::new();
+        let all = self.gradients.iter_mut().flatten().flatten().chain(self.others.values_mut());
+        for gradient in all {
+            let (device, dtype) = (gradient.device(), gradient.dtype());
+            let factor = copies.entry(device.name()).or_insert_with(|| factor.to(&Device(device)));
+            *gradient = (Tensor::of(gradient.clone()) * &*factor).cast(dtype).0?;
+        }
+        Ok(())
+    }
+
+    /// The replica and position of each parameter that a pass through `order` finds, in that order.
+    pub fn expected(&self, order: &[&Node]) -> Vec<(usize, usize)> {
+        order.iter().rev().filter_map(|node| self.places.get(&node.leaf()?).copied()).collect()
+    }
+
+    /// [`Plan::arrivals`](super::plan::Plan::arrivals), if the last pass goes through `order`.
+    pub fn arrivals(&self, order: &[&Node]) -> Vec<usize> {
+        let is_there = |at: usize| self.gradients.iter().any(|row| row[at].is_some());
+        let mut arrivals = Vec::from_iter((0..self.params[0].len()).map(|at| is_there(at).into()));
+        let mut found = vec![0; self.params.len()];
+        for (replica, at) in self.expected(order) {
+            found[replica] += 1;
+            arrivals[at] = found[replica].max(arrivals[at]);
+        }
+        arrivals
+    }
+
+    pub fn into_gradients(self) -> Gradients {
+        let others = self.others.into_iter().map(|(id, gradient)| (id, Tensor::of(gradient)));
+        let mut gradients = Gradients::from_leaves(others);
+        for (row, params) in self.gradients.into_iter().zip(&self.params) {
+            for ((gradient, param), first) in row.into_iter().zip(params).zip(&self.params[0]) {
+                if let Some(gradient) = gradient {
+                    gradients.insert_replica(param.id(), first.id(), Tensor::of(gradient));
+                }
+            }
+        }
+        gradients
+    }
+}
