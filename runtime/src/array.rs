@@ -83,8 +83,12 @@ impl Array {
 
     /// As [`to`](Self::to), but host devices share the buffer, which stays in its owner's pool.
     pub fn shared_with(self, device: Device) -> Result<Self> {
-        let both_on_host = device.is_host() && self.device.is_host();
-        if both_on_host { Ok(Self { device, ..self }) } else { self.to(device) }
+        if device == self.device || !device.is_host() || !self.device.is_host() {
+            return self.to(device);
+        }
+        // The new handle no longer knows which device may be holding its op back.
+        self.hasten();
+        Ok(Self { device, ..self })
     }
 
     /// A contiguous handle that is filled only once its device has finished writing it.

@@ -119,6 +119,18 @@ fn a_collective_returns_at_once_and_holds_up_no_other_work() {
 }
 
 #[test]
+fn a_result_arrives_though_the_ops_behind_it_were_waiting_to_be_fused() {
+    let [a, b] = [own_device(), own_device()];
+    let parts = [&a, &b].map(|device| Tensor::ones(1 << 20, device).contiguous() * 2.0);
+    let (sum, start) = (all_reduce(&parts).remove(1), std::time::Instant::now());
+    while !sum.is_ready() {
+        assert!(start.elapsed().as_secs() < 30, "only the second device was asked");
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    assert_eq!(values(&sum.select(0, 0)), [4.]);
+}
+
+#[test]
 fn overwriting_one_result_leaves_the_others_as_they_were() {
     let mut sums = all_reduce(&[Tensor::ones(4, &own_device()), Tensor::ones(4, &own_device())]);
     sums[1] += 5;
