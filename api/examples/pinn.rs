@@ -5,7 +5,6 @@
 //! the equation, and `backward` differentiates that once more, with respect to the weights.
 
 use std::error::Error;
-use std::f64::consts::PI;
 
 use cantus::prelude::*;
 use clap::Parser;
@@ -79,11 +78,11 @@ fn times(count: usize, device: &Device) -> Tensor {
 fn train(Options { device, steps, seed }: &Options, bar: &ProgressBar) -> Result<Spring> {
     let spring = Spring::new(device, &Generator::new(*seed))?;
     let mut optimizer = optim::AdamW::new(spring.params(), LEARNING_RATE);
+    let mut schedule = optim::Schedule::cosine(*steps as usize, 0.0);
     let t = times(TRAINING_POINTS, device);
     for step in 0..*steps {
         let loss = spring.residual(&t).square().mean_all();
-        let progress = f64::from(step) / f64::from(*steps);
-        optimizer.set_lr(LEARNING_RATE * (1.0 + (PI * progress).cos()) / 2.0);
+        schedule.advance(&mut optimizer)?;
         optimizer.step(&loss.backward()?)?;
         if step % 100 == 0 {
             bar.set_message(format!("loss {:.1e}", loss.item::<f32>()?));

@@ -7,6 +7,7 @@ use flate2::write::GzEncoder;
 use tempfile::TempDir;
 
 use super::*;
+use crate::idx::PIXELS;
 
 const IMAGES: &str = "train-images-idx3-ubyte";
 const LABELS: &str = "train-labels-idx1-ubyte";
@@ -89,7 +90,7 @@ fn the_seed_decides_the_output() {
 
 #[test]
 fn a_last_batch_smaller_than_the_devices_trains_as_on_one_device() {
-    let folder = folder(BATCH as u32 + 1);
+    let folder = folder(129);
     let last_loss = |devices| {
         let out = run(&["--data", path(&folder), "--epochs", "2", "--devices", devices]).unwrap();
         let loss = out.lines().find_map(|line| line.strip_prefix("epoch 2: loss "));
@@ -180,4 +181,108 @@ fn an_empty_set_is_refused() {
 fn an_unknown_device_is_named() {
     assert_refused(&["--devices", "cpu:0,tpu:3"], &["unknown device", "tpu:3"]);
     assert_refused(&["--devices", ""], &["unknown device"]);
+}
+
+#[test]
+fn a_killed_run_resumes_to_the_same_bits() {
+    killing::play_the_victim(run);
+    let folder = folder(25);
+    let small = ["--model", "cnn", "--data", path(&folder), "--epochs", "7", "--batch-size", "4"];
+    let stops = killing::assert_survives_kills(run, &small);
+    assert!(stops.iter().any(|step| step % 7 != 0), "none of {stops:?} is within an epoch");
+}
+
+#[test]
+fn a_checkpoint_of_other_settings_is_refused_and_kept() {
+    let [data, larger, relabelled] = [3, 4, 3].map(folder);
+    fs::write(relabelled.path().join(LABELS), idx(&[3], &[2, 1, 0])).unwrap();
+    let checkpoint = format!("{}/run", path(&data));
+    let with = |option, value| {
+        let mut options = std::collections::BTreeMap::from([("--data", path(&data))]);
+        options.extend([("--epochs", "1"), ("--checkpoint", &checkpoint), (option, value)]);
+        Vec::from_iter(options.into_iter().flat_map(<[&str; 2]>::from))
+    };
+    let out = run(&with("--devices", "cpu:0")).unwrap();
+    let saved = fs::read(&checkpoint).unwrap();
+    for (option, value, problem) in [
+        ("--model", "cnn", "--model mlp, not train --model cnn"),
+        ("--batch-size", "2", "--batch-size 128, not --batch-size 2"),
+        ("--epochs", "2", "--epochs 1, not --epochs 2"),
+        ("--seed", "1", "--seed 0, not --seed 1"),
+        ("--data", path(&larger), "not --data of 4 images"),
+        ("--data", path(&relabelled), "not --data of 3 images"),
+    ] {
+        assert_refused(&with(option, value), &[&checkpoint, problem]);
+    }
+    let again = run(&with("--devices", "cpu:0,cpu:1,cpu:2")).unwrap();
+    assert!(again.lines().skip(1).eq(out.lines().skip(1)), "{again}");
+    assert!(fs::read(&checkpoint).unwrap() == saved);
+}
+
+#[test]
+fn a_run_resumes_on_other_devices() {
+    /// Takes the first line and the first epoch's, and then fails, which stops the run.
+    struct Closing(usize);
+
+    impl Write for Closing {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0 += bytes.iter().filter(|&&byte| byte == b'\n').count();
+            if self.0 > 2 { Err(io::ErrorKind::BrokenPipe.into()) } else { Ok(bytes.len()) }
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    let folder = folder(20);
+    let checkpoint = format!("{}/run", path(&folder));
+    let small = ["--data", path(&folder), "--epochs", "3", "--batch-size", "5"];
+    let saving = [&small[..], &["--checkpoint", &checkpoint, "--checkpoint-every", "3"]].concat();
+    let on_one = Options::parse_from([&["train", "--devices", "cpu:0"], &saving[..]].concat());
+    train(&on_one, &mut Closing(0)).unwrap_err();
+    let step = &cantus::io::load(&checkpoint, &Device::cpu(0)).unwrap()["schedule/position"];
+    assert_eq!(step.item::<i64>().unwrap(), 6);
+
+    let resumed = run(&[&saving[..], &["--devices", "cpu:0,cpu:1,cpu:2"]].concat()).unwrap();
+    let unbroken = run(&small).unwrap();
+    let last_number = |line: &str| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap();
+    assert_eq!(resumed.lines().count(), 5);
+    for (ours, theirs) in resumed.lines().zip(unbroken.lines()).skip(1) {
+        assert!((last_number(ours) - last_number(theirs)).abs() < 1e-3, "{resumed}{unbroken}");
+    }
+}
+
+#[test]
+fn the_saved_weights_are_the_trained_ones() {
+    let (folder, cpu) = (folder(3), Device::cpu(0));
+    let [weights, checkpoint] = ["new/weights", "run"].map(|it| format!("{}/{it}", path(&folder)));
+    run(&["--data", path(&folder), "--save", &weights, "--checkpoint", &checkpoint]).unwrap();
+    let [weights, run] = [weights, checkpoint].map(|file| cantus::io::load(file, &cpu).unwrap());
+    let names = ["first", "out", "second"].map(|it| [format!("{it}.bias"), format!("{it}.weight")]);
+    assert!(weights.keys().eq(names.as_flattened()));
+    for (name, weight) in weights {
+        let trained = run[&format!("model/{name}")].to_vec::<f32>().unwrap();
+        assert!(weight.to_vec::<f32>().unwrap() == trained, "{name}");
+    }
+}
+
+#[test]
+fn a_bad_output_path_is_refused_before_training() {
+    let folder = folder(3);
+    let [labels, in_a_file, new] =
+        [LABELS, &format!("{LABELS}/run"), "new"].map(|it| format!("{}/{it}", path(&folder)));
+    let refused = |options: &[&str]| {
+        let (mut out, data) = (Vec::new(), ["train", "--data", path(&folder)]);
+        let error = train(&Options::parse_from([&data, options].concat()), &mut out).unwrap_err();
+        assert!(out.is_empty() && error.to_string().contains(options[1]), "{error}");
+    };
+    for option in ["--save", "--checkpoint"] {
+        refused(&[option, path(&folder)]);
+        refused(&[option, &in_a_file]);
+        refused(&[option, &format!("{new}-folder/")]);
+    }
+    refused(&["--save", &new, "--checkpoint", &new]);
+    refused(&["--checkpoint", &labels]);
+    assert_eq!(fs::read(labels).unwrap(), idx(&[3], &classes(3)));
 }
