@@ -92,6 +92,16 @@ impl Backend for Cuda {
         self.diagnose(outcome)
     }
 
+    fn launch_chain(
+        &mut self,
+        program: &Program,
+        inputs: &[Operand<'_>],
+        outputs: &[Operand<'_>],
+    ) -> Result<()> {
+        let outcome = kernels::launch_chain(self, program, inputs, outputs);
+        self.diagnose(outcome)
+    }
+
     fn launch_fused(
         &mut self,
         op: &Fused,

@@ -5,7 +5,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use cantus_runtime::{Device, ErrorKind, Residence, Result};
+use cantus_runtime::{Device, ErrorKind, Residence, Result, Tuning};
 use dashmap::DashMap;
 
 use crate::backend::Cuda;
@@ -52,7 +52,9 @@ pub fn spawn(name: &str, index: usize) -> Result<Device> {
     let gpu = Arc::new(Gpu { context, target, model, tf32: AtomicBool::new(false) });
     let (residence, shared) = (Residence::Linked(Box::new(context), "cuda"), gpu.clone());
     let device = Device::spawn(name, residence, || Box::new(Cuda::new(shared, streams)));
-    let device = device.offering(Box::new(|_, _| true));
+    // A launch costs the same however small the tensor is, so every size is worth fusing.
+    let tuning = Tuning { chains_from: Some(1), on_caller: None };
+    let device = device.offering(Box::new(|_, _| true)).tuned(tuning);
     GPUS.insert(device, gpu);
     cantus_runtime::collective::offer(&crate::nccl::Groups);
     Ok(device)
@@ -65,8 +67,8 @@ pub fn describe(device: Device) -> Option<String> {
     Some(format!("{}, sm_{}, {gibibytes:.1} GiB", gpu.model, gpu.context.arch))
 }
 
-/// Says whether the products and convolutions that `device` runs from now on may round `f32` factors to TF32. A device
-/// of another back end is left as it is.
+/// Says whether the products and convolutions that `device` runs from now on may round `f32` factors
+/// to TF32. A device of another back end is left as it is.
 pub fn allow_tf32(device: Device, allowed: bool) {
     if let Some(gpu) = gpu_of(device) {
         gpu.tf32.store(allowed, Ordering::Relaxed);

@@ -62,6 +62,18 @@ pub fn launch(
     }
 }
 
+/// Queues one kernel for a program with any number of results, as `Backend::launch_chain` describes it.
+pub fn launch_chain(
+    launcher: &mut dyn Launcher,
+    program: &Program,
+    inputs: &[Operand<'_>],
+    outputs: &[Operand<'_>],
+) -> Result<()> {
+    let [inputs, outputs] =
+        [inputs, outputs].map(|all| Vec::from_iter(all.iter().map(Strided::of)));
+    map::run(launcher, program, &inputs, &outputs, None)
+}
+
 /// Queues the kernels of a fused op, as `Backend::launch_fused` describes it. It takes any operands
 /// that fit the op.
 pub fn launch_fused(

@@ -11,6 +11,7 @@ mod crossing;
 mod cudnn;
 mod failure;
 mod fused;
+mod fusion;
 mod layers;
 mod loading;
 mod oracle;

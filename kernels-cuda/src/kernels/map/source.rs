@@ -31,7 +31,7 @@ pub struct Recipe<'a> {
 
 /// Whether `step` fails on a divisor of zero.
 pub fn divides(step: &Step) -> bool {
-    matches!(step.op, ScalarOp::FloorDiv | ScalarOp::Rem) && step.dtype.is_int()
+    step.op.can_fail(step.dtype)
 }
 
 /// The dtype in which a constant reaches operand `position` of `step`.
