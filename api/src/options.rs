@@ -42,6 +42,8 @@ macro_rules! builder {
     };
 }
 
+pub(crate) use builder;
+
 /// How a loss combines its elements.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

@@ -2,45 +2,7 @@
 
 use super::Rotary;
 use crate::args::{Int, Ints, List};
-
-/// Declares a builder. Each line is a setter: its arguments, the field's type, its default, and the
-/// value that the setter stores.
-macro_rules! builder {
-    ($(#[$doc:meta])* $name:ident {$(
-        $(#[$field_doc:meta])*
-        $field:ident($argument:ident: $given:ty): $type:ty = $default:expr => $value:expr;
-    )*}) => {
-        $(#[$doc])*
-        #[derive(Clone, Debug)]
-        #[must_use]
-        pub struct $name {
-            $(pub(crate) $field: $type,)*
-        }
-
-        impl $name {
-            /// The defaults.
-            pub fn new() -> Self {
-                Self { $($field: $default,)* }
-            }
-
-            $(
-                $(#[$field_doc])*
-                pub fn $field(mut self, $argument: $given) -> Self {
-                    self.$field = $value;
-                    self
-                }
-            )*
-        }
-
-        impl Default for $name {
-            fn default() -> Self {
-                Self::new()
-            }
-        }
-    };
-}
-
-pub(super) use builder;
+use crate::options::builder;
 
 builder! {
     /// For [`Linear`](super::Linear).

@@ -2,7 +2,7 @@
 
 use cantus_runtime::ensure;
 
-use super::options::builder;
+use crate::options::builder;
 use crate::tensor::{Valid, composed};
 use crate::{DType, Result, Tensor};
 
