@@ -5,6 +5,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
+use cantus_runtime::collective::note_new_library;
 use cantus_runtime::{Device, ErrorKind, Residence, Result, Tuning};
 use dashmap::DashMap;
 
@@ -55,6 +56,9 @@ pub fn spawn(name: &str, index: usize) -> Result<Device> {
     // A launch costs the same however small the tensor is, so every size is worth fusing.
     let tuning = Tuning { chains_from: Some(1), on_caller: None };
     let device = device.offering(Box::new(|_, _| true)).tuned(tuning);
+    // The actor starts cuBLAS and cuDNN first. A program that exits at once must not catch it there.
+    device.synchronize()?;
+    note_new_library();
     GPUS.insert(device, gpu);
     cantus_runtime::collective::offer(&crate::nccl::Groups);
     Ok(device)

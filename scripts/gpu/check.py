@@ -57,11 +57,11 @@ class Outcome:
 
 
 def environment() -> dict[str, str]:
-    """Ours, with the NVRTC and cuBLAS of this Python's wheels as a last resort."""
+    """Ours, with the CUDA libraries of this Python's wheels as a last resort."""
     wheels = [
         str(folder)
         for site in sys.path
-        for name in ("cu13", "cuda_nvrtc", "cublas")
+        for name in ("cu13", "cuda_nvrtc", "cublas", "cudnn", "nccl")
         for folder in Path(site).glob(f"nvidia/{name}/lib")
     ]
     search = ":".join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *wheels]))
@@ -88,6 +88,14 @@ def run(name: str, limit: int, command: Sequence[str | Path]) -> Outcome:
             process.wait()
             status = None
     return Outcome(name, status, time.monotonic() - started, log.read_text())
+
+
+def libraries(devices: Outcome) -> Iterator[Row]:
+    """The code for a library that is not found goes unchecked, so each gets a row."""
+    for name in ("cuBLAS", "cuDNN", "NCCL"):
+        detail = devices.last(rf"(?m)^\s*{name}\b:?(.*)").strip()
+        found = bool(detail) and not detail.startswith("missing")
+        yield Row(name, "passed" if found else "skipped", detail)
 
 
 def conformance() -> Iterator[Row]:
@@ -183,7 +191,8 @@ def main() -> None:
     gpu = devices.last(r"(?m)^\s*cuda:0\b.*").strip()
     if not gpu:
         sys.exit(f"{devices.output}\nerror: there is no usable GPU")
-    rows = [devices.row(gpu), *(row for step in steps for row in STEPS[step]())]
+    rows = [devices.row(gpu), *libraries(devices)]
+    rows += (row for step in steps for row in STEPS[step]())
 
     print("| Check | Verdict | Detail |\n|---|---|---|")
     for row in rows:

@@ -6,9 +6,10 @@
 mod disk;
 mod nvrtc;
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Once};
 
 use cantus_runtime::Result;
+use cantus_runtime::collective::note_new_library;
 use dashmap::DashMap;
 use parking_lot::Mutex;
 
@@ -43,6 +44,9 @@ pub fn image(target: Target, key: &[u8], source: &dyn Fn() -> String) -> Result<
         Some(image) => image,
         None => {
             let image = target.compile(&source)?;
+            // NVRTC adds exit handlers at its first use, and the one that stops actors must be newer.
+            static FIRST: Once = Once::new();
+            FIRST.call_once(note_new_library);
             DISK.iter().for_each(|disk| disk.put(&recipe, &image));
             image
         }

@@ -15,6 +15,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use cantus_runtime::collective::note_new_library;
 use cantus_runtime::{Allocator, DType, Error, Result, error};
 
 use crate::driver::Stream;
@@ -70,6 +71,8 @@ impl Cudnn {
             let site = Site::of(self.handle);
             let find = || Plan::find(self.api, &site, problem, tf32).map_err(explain);
             self.plans.insert(key.clone(), with_room(find)?);
+            // Each kind of plan may load another part of cuDNN, with exit handlers of its own.
+            note_new_library();
         }
         Ok(key)
     }

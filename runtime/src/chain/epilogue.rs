@@ -26,23 +26,35 @@ impl Chain {
     /// Whether `next` is a chain that needs nothing but the product that `job` makes, as that lies.
     pub(crate) fn follows(job: &Job, next: &Job) -> bool {
         let Task::Compute(Op::Matmul | Op::Conv(_), product) = &job.task else { return false };
+        let is_product = |input: &Array| {
+            let layout = input.layout();
+            product.promise.fills(&input.slot)
+                && layout.is_packed()
+                && layout.len() == product.layout.len()
+        };
+        let Some(at) = next.inputs.iter().position(is_product) else { return false };
         let is_chain = match &next.task {
             Task::Compute(Op::Map(program), output) => {
-                Self::takes(program, &output.layout, next.inputs[0].device())
+                Self::takes(program, &output.layout, next.inputs[at].device())
             }
-            task => matches!(task, Task::Chain(_)),
+            Task::Chain(chain) => chain.depends_wholly_on(at),
+            _ => false,
         };
-        let is_product = |input: &Array| {
-            let is_whole =
-                input.layout().is_packed() && input.layout().len() == product.layout.len();
-            product.promise.fills(&input.slot) && is_whole
-        };
-        let mut missing = next.inputs.iter().filter(|input| input.slot.get().is_none());
-        let has_failed = next.inputs.iter().any(Array::has_failed);
-        is_chain
-            && !has_failed
-            && missing.next().is_some_and(is_product)
-            && missing.next().is_none()
+        let is_there = |input: &Array| matches!(input.slot.get(), Some(Ok(_)));
+        is_chain && next.inputs.iter().enumerate().all(|(own, input)| own == at || is_there(input))
+    }
+
+    /// Whether every output would fail anyway if this input did.
+    fn depends_wholly_on(&self, input: usize) -> bool {
+        let mut reached = 0u64;
+        self.0.iter().enumerate().all(|(position, link)| {
+            let depends = link.sources.iter().any(|source| match *source {
+                Source::Input(at) => usize::from(at) == input,
+                Source::Link(at) => reached >> at & 1 == 1,
+            });
+            reached |= u64::from(depends) << position;
+            depends || link.output.is_none()
+        })
     }
 
     /// Runs two jobs of which the second [`follows`](Self::follows) the first, or gives them back if

@@ -57,3 +57,21 @@ fn a_chain_behind_a_product_gives_the_same_bits() {
         check(&|| images.conv_transpose2d(&weight), &device);
     }
 }
+
+#[test]
+fn a_product_without_memory_spares_the_results_that_do_not_use_it() {
+    let device = own_device();
+    let ones = |shape: [usize; 2]| Tensor::ones(shape, (&device, DType::BF16));
+    let (a, b, x) = (ones([128, 4096]), ones([4096, 128]), ones([128, 128]));
+    device.synchronize().unwrap();
+    // Enough for the results, but not for the factors as `f32`.
+    device.set_memory_limit(device.memory().in_use + (1 << 20));
+    let (_, open) = gate(&device);
+    let product = a.matmul(&b);
+    let doubled = &x * 2.0;
+    let sum = product + &doubled;
+    assert!(!sum.is_ready());
+    drop(open);
+    assert_eq!(sum.wait().unwrap_err().op(), Some("matmul"));
+    doubled.wait().unwrap();
+}

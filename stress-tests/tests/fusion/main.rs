@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use cantus::ErrorKind;
 use cantus::prelude::*;
+use cantus::{ErrorKind, parallel};
 
 /// Enough elements to be fused.
 const LARGE: usize = 1 << 16;
@@ -74,11 +74,14 @@ fn a_division_by_zero_is_blamed_on_its_own_op() {
 fn every_way_of_asking_for_a_value_starts_its_chain() {
     let (device, other) = (own_device(), own_device());
     let x = Tensor::ones(LARGE, &device);
-    let asks: [&(dyn Fn(&Tensor) + Sync); 5] = [
+    let on_other = x.to(&other);
+    let asks: [&(dyn Fn(&Tensor) + Sync); 7] = [
         &|y| y.wait().unwrap(),
         &|y| drop(futures_executor::block_on(y.read()).unwrap()),
         &|y| y.to(&other).wait().unwrap(),
         &|_| device.synchronize().unwrap(),
+        &|y| parallel::all_reduce(&[y.clone(), on_other.clone()])[1].wait().unwrap(),
+        &|y| parallel::all_reduce(&[on_other.clone(), y.clone()])[0].wait().unwrap(),
         &|y| {
             let start = Instant::now();
             while !y.is_ready() {
