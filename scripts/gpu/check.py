@@ -93,8 +93,8 @@ def run(name: str, limit: int, command: Sequence[str | Path]) -> Outcome:
 def libraries(devices: Outcome) -> Iterator[Row]:
     """The code for a library that is not found goes unchecked, so each gets a row."""
     for name in ("cuBLAS", "cuDNN", "NCCL"):
-        detail = devices.last(rf"(?m)^\s*{name}\b:?(.*)").strip()
-        found = bool(detail) and not detail.startswith("missing")
+        detail = devices.last(rf"(?m)^\s*{name}\b(.*)").strip()
+        found = detail.startswith(("/", "on the system"))
         yield Row(name, "passed" if found else "skipped", detail)
 
 
