@@ -1,19 +1,21 @@
 //! Batched matrix products.
 //!
 //! Threads take whole matrices of the batch if there are enough, and else blocks of the output. The
-//! inner axis is never divided, so each element is summed by one thread.
+//! inner axis of a single product is divided if the output is small, or if blocks of it would cut up
+//! the rows of an operand that is read only once. Those parts are summed in a fixed order.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod product;
 
-use cantus_runtime::{Allocator, Result};
+use cantus_runtime::op::Reduction;
+use cantus_runtime::{Allocator, DType, Layout, Result};
 
 use crate::finish::{Finished, Reporter, report_all};
-use crate::scratch::widened;
+use crate::scratch::{Temporary, widened};
 use crate::strided::{Strided, Word, axes_of};
 use crate::walk::Walk;
-use crate::{copy, parallel};
+use crate::{copy, parallel, reduce};
 pub use product::{Matrix, Product};
 
 /// The multiplications that take as long as one unit of cost.
@@ -25,6 +27,13 @@ const BLOCK_ALIGN: [usize; 2] = [6, 16];
 /// A block of this cost is long enough to repay packing its operands again.
 const LONG_BLOCK: usize = 1 << 25;
 
+/// A product with at most this many rows or columns is bound by reading its other operand.
+const THIN: usize = 12;
+
+/// The elements of a piece of a row that streams well, and of an output that is too small to share.
+const LONG_PIECE: usize = 8192;
+const SMALL_OUTPUT: usize = 2048;
+
 pub fn run(
     inputs: &[Strided],
     output: Strided,
@@ -35,18 +44,16 @@ pub fn run(
         copy::fill(Word::default().source(), output);
     } else if output.dtype.is_half() {
         widened(inputs, output, scratch, &|inputs, output| {
-            multiply([output, inputs[0], inputs[1]], &|_| {});
-            Ok(())
+            multiply([output, inputs[0], inputs[1]], scratch, &|_| {})
         })?;
     } else {
-        multiply([output, inputs[0], inputs[1]], finished);
-        return Ok(());
+        return multiply([output, inputs[0], inputs[1]], scratch, finished);
     }
     report_all(output, finished);
     Ok(())
 }
 
-fn multiply(tensors: [Strided; 3], finished: Finished) {
+fn multiply(tensors: [Strided; 3], scratch: &'static Allocator, finished: Finished) -> Result<()> {
     let (dtype, leading) = (tensors[0].dtype, tensors[0].shape.len() - 2);
     let [mut c, mut a, b] = tensors.map(|tensor| Matrix {
         at: tensor.at,
@@ -68,6 +75,14 @@ fn multiply(tensors: [Strided; 3], finished: Finished) {
     // A thin product is bound by reading its operands.
     let each = a.cols.saturating_mul(c.rows * c.cols / PRODUCTS_PER_COST + (c.rows + c.cols) / 2);
     let each = each.saturating_mul(dtype.size().div_ceil(4));
+    let whole = Product { c, a, b, adds: false };
+    if batch.len() == 1
+        && let parts @ 2.. = inner_parts(whole, each)
+    {
+        in_parts(whole, dtype, parts, each, scratch)?;
+        report_all(tensors[0], finished);
+        return Ok(());
+    }
     let [height, width] = block_shape(c, batch.len(), each);
     let (down, across) = (c.rows.div_ceil(height), c.cols.div_ceil(width));
     parallel::split(batch.len() * down * across, each.div_ceil(down * across), 1, &|blocks| {
@@ -94,6 +109,51 @@ fn multiply(tensors: [Strided; 3], finished: Finished) {
         }
         reporter.flush();
     });
+    Ok(())
+}
+
+/// Into how many parts to divide the inner axis of a product with this `cost`.
+fn inner_parts(Product { c, a, b, .. }: Product, cost: usize) -> usize {
+    let worthwhile = parallel::worthwhile_chunks(cost);
+    if worthwhile == 1 || parallel::threads() == 1 {
+        return 1;
+    }
+    let (few, many, wide) =
+        if c.rows <= c.cols { (c.rows, c.cols, b) } else { (c.cols, c.rows, a.transposed()) };
+    // Memory serves pieces of rows at about half the speed of whole ones.
+    let cuts_rows = few <= THIN
+        && wide.col_step.unsigned_abs() < wide.row_step.unsigned_abs()
+        && many < LONG_PIECE * parallel::threads();
+    match cuts_rows || few * many <= SMALL_OUTPUT {
+        true => {
+            let parts = worthwhile.min(4 * parallel::threads()).min(a.cols / (32 * few));
+            parts - parts % parallel::threads()
+        }
+        false => 1,
+    }
+}
+
+fn in_parts(
+    Product { c, a, b, .. }: Product,
+    dtype: DType,
+    parts: usize,
+    cost: usize,
+    scratch: &'static Allocator,
+) -> Result<()> {
+    let len = c.rows * c.cols;
+    let partial = Temporary::new(&[parts, len], dtype, scratch)?;
+    let partial = partial.strided();
+    parallel::split(parts, cost / parts + 1, 1, &|range| {
+        for part in range {
+            let inner = part * a.cols / parts..(part + 1) * a.cols / parts;
+            let c = Matrix { at: partial.at.nth(part, partial.step(0)), ..c };
+            let (a, b) = (a.with_cols(inner.clone()), b.with_rows(inner));
+            // SAFETY: these are parts of the operands, and `c` is packed, like this part's own row.
+            unsafe { Product { c, a, b, adds: false }.run(dtype) };
+        }
+    });
+    let layout = Layout::packed(&[1, len])?;
+    reduce::run(Reduction::Sum, 1, partial, Strided::within(c.at, &layout, dtype), scratch)
 }
 
 /// The rows and columns of the blocks, for `count` matrices like `c` that each have `cost`.

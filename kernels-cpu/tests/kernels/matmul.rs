@@ -47,6 +47,10 @@ fn multiplies_in_blocks() {
             check(rng, &[], sizes, dtype);
         }
     }
+    for dtype in [DType::I8, DType::U64, DType::BF16, DType::C128] {
+        check(rng, &[1], [2, 999, 301], dtype);
+        check(rng, &[], [1, 150_000, 1], dtype);
+    }
     check(rng, &[2], [80, 90, 100], DType::C64);
     check(rng, &[50], [20, 30, 25], DType::F32);
 }
@@ -118,7 +122,7 @@ fn every_edge_of_a_tile() {
 
 pub fn check_edges(seed: u64) {
     let rng = &mut Rng(seed);
-    for m in (1..=14).chain([25, 26, 49]) {
+    for m in (1..=14).chain([25, 37, 49]) {
         for n in [1, 3, 4, 7, 8, 9, 15, 16, 17, 24, 37] {
             let k = rng.pick(&[1, 2, 7, 8, 17, 31, 8 * m, 8 * m + 13]);
             check_transposes(rng, [m, k, n]);

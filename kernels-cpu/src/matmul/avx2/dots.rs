@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::tile::{first_lanes, load_some, prefetch};
-use super::{LANES, SIZE};
+use super::{LANES, SIZE, prefetch_distance};
 use crate::matmul::{Matrix, Product};
 use crate::strided::Ptr;
 use crate::walk::pieces;
@@ -15,23 +15,24 @@ const WIDTH: usize = 4;
 /// Runs of this many terms are summed apart, so that the error grows slowly with their number.
 const RUN: usize = 4096;
 
-/// The least distance to prefetch at, counted in bytes read.
-const AHEAD: usize = 4096;
-
 /// # Safety
 /// That of [`Product::run`], for `f32`, an `a` with dense rows and a `b` with dense columns.
 #[target_feature(enable = "avx2,fma")]
 pub unsafe fn run(Product { c, a, b, adds }: Product) {
-    let columns = AHEAD.div_ceil(a.cols * SIZE).next_multiple_of(WIDTH);
-    let ahead = b.col_step.wrapping_mul(columns as isize);
+    // The columns of a tile are far apart, so that each is a stream that the processor can foresee.
+    let passes = c.cols.div_ceil(WIDTH);
+    let ahead = prefetch_distance(b.transposed());
     for inner in pieces(0..a.cols, RUN) {
         let adds = adds || inner.start > 0;
         let (a, b) = (a.with_cols(inner.clone()), b.with_rows(inner));
-        for cols in pieces(0..c.cols, WIDTH) {
+        for first in 0..passes {
+            let cols = (c.cols - first).div_ceil(passes);
+            let c =
+                Matrix { at: c.element(0, first), cols, col_step: (passes * SIZE) as isize, ..c };
             // The last column stands in for those that are missing.
-            let columns = std::array::from_fn(|j| b.element(0, (cols.start + j).min(cols.end - 1)));
+            let columns = std::array::from_fn(|j| b.element(0, first + j.min(cols - 1) * passes));
             for rows in pieces(0..c.rows, HEIGHT) {
-                let (c, a) = (c.with_rows(rows.clone()).with_cols(cols.clone()), a.with_rows(rows));
+                let (c, a) = (c.with_rows(rows.clone()), a.with_rows(rows));
                 // SAFETY: these are parts of the caller's matrices.
                 unsafe {
                     match c.rows {
@@ -85,9 +86,9 @@ unsafe fn tile<const ROWS: usize>(c: Matrix, a: Matrix, b: [Ptr; WIDTH], ahead: 
             let totals =
                 _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves));
             let totals: [f32; WIDTH] = std::mem::transmute(totals);
-            let row = c.at.nth(i, c.row_step).cast::<f32>();
             for (j, total) in totals.into_iter().enumerate().take(c.cols) {
-                row.add(j).write(if adds { row.add(j).read() + total } else { total });
+                let at = c.element(i, j).cast::<f32>();
+                at.write(if adds { at.read() + total } else { total });
             }
         }
     }

@@ -6,6 +6,7 @@
 mod dots;
 mod packed;
 mod streamed;
+mod sweep;
 mod tile;
 
 use super::{Matrix, Product};
@@ -16,7 +17,7 @@ const LANES: usize = 8;
 
 /// The most rows that read `b` where it lies, if its rows are dense and if its columns are.
 const STREAMED_ROWS: usize = 12;
-const DOT_ROWS: usize = 24;
+const DOT_ROWS: usize = 36;
 
 /// Computes the product and returns `true`, unless `gemm` is the better choice. `done` hears how many
 /// leading rows are final.
@@ -54,4 +55,16 @@ pub unsafe fn run(product: Product, done: &mut dyn FnMut(usize)) -> bool {
 
 fn has_dense_rows(matrix: Matrix) -> bool {
     matrix.cols == 1 || matrix.col_step == SIZE as isize
+}
+
+/// The bytes from an element to the one to prefetch, when dense rows are read one after another.
+fn prefetch_distance(matrix: Matrix) -> isize {
+    const WITHIN_ROWS: isize = 320;
+    const SHORT_ROW: usize = 1024;
+    match matrix.cols * SIZE {
+        bytes @ ..SHORT_ROW if matrix.row_step != bytes as isize => {
+            matrix.row_step.wrapping_mul(SHORT_ROW.div_ceil(bytes) as isize)
+        }
+        _ => WITHIN_ROWS,
+    }
 }

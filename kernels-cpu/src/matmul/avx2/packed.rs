@@ -3,6 +3,7 @@
 //! A block of `b` is packed to stay in the second cache, and each strip of `a` stays in the first while
 //! it crosses that block. So `c` is written in rows, and `a` is copied only if its rows are scattered.
 
+use super::sweep::Sweep;
 use super::tile::{
     HEIGHT, Panels, WIDTH, first_lanes, load, load_some, prefetch, store, strip, strips,
 };
@@ -39,33 +40,45 @@ pub unsafe fn run(Product { c, a, b, adds }: Product, done: &mut dyn FnMut(usize
         let (row_step, panel_step) = (LINE as isize, panel_bytes as isize);
         let packed = Panels { at: workspace, row_step, panel_step, ahead: 0 };
         let copied = workspace.skip(panels * panel_bytes);
-        for cols in pieces(0..c.cols, panels * WIDTH) {
-            for inner in pieces(0..a.cols, depth) {
-                let (adds, last) =
-                    (adds || inner.start > 0, (cols.end, inner.end) == (c.cols, a.cols));
-                let (c, a) = (c.with_cols(cols.clone()), a.with_cols(inner.clone()));
-                // SAFETY: here and below, these are parts of the caller's matrices and the workspace.
-                unsafe { pack_right(packed, b.with_rows(inner).with_cols(cols.clone())) };
-                for band in pieces(0..c.rows, BAND) {
-                    let (c, a) = (c.with_rows(band.clone()), a.with_rows(band.clone()));
-                    if copies {
-                        // SAFETY: as above.
-                        unsafe { pack_left(copied, strip_bytes, a) };
-                    }
-                    for (number, rows) in strips(c.rows).enumerate() {
-                        let at = copied.skip(number * strip_bytes);
-                        let a = match copies {
-                            true => {
-                                Matrix::dense::<f32>(at, a.cols, rows.len(), HEIGHT).transposed()
-                            }
-                            false => a.with_rows(rows.clone()),
-                        };
-                        // SAFETY: as above.
-                        unsafe { strip::<false>(c.with_rows(rows), a, packed, adds) };
-                    }
-                    if last {
-                        done(band.end);
-                    }
+        let mut blocks = pieces(0..c.cols, panels * WIDTH)
+            .flat_map(|cols| pieces(0..a.cols, depth).map(move |inner| (inner, cols.clone())))
+            .peekable();
+        let mut sweeps = [Sweep::IDLE; 2];
+        while let Some((inner, cols)) = blocks.next() {
+            let next = blocks.peek().cloned().map(|(inner, cols)| {
+                (a.with_cols(inner.clone()), b.with_rows(inner).with_cols(cols))
+            });
+            let adds = adds || inner.start > 0;
+            let (c, a) = (c.with_cols(cols.clone()), a.with_cols(inner.clone()));
+            // SAFETY: here and below, these are parts of the caller's matrices and the workspace.
+            unsafe { pack_right(packed, b.with_rows(inner).with_cols(cols)) };
+            let band_of = |a: Matrix, start: usize| a.with_rows(start..a.rows.min(start + BAND));
+            for start in (0..c.rows).step_by(BAND) {
+                if start + BAND < c.rows {
+                    sweeps[0] = Sweep::over(band_of(a, start + BAND));
+                } else if let Some((a, _)) = next {
+                    sweeps[0] = Sweep::over(band_of(a, 0));
+                }
+                // One band's work fetches a block of `b`, and the last band may be short.
+                if let Some((_, b)) = next.filter(|_| start / BAND == (c.rows / BAND).max(1) - 1) {
+                    sweeps[1] = Sweep::over(b);
+                }
+                let (c, a) = (band_of(c, start), band_of(a, start));
+                if copies {
+                    // SAFETY: as above.
+                    unsafe { pack_left(copied, strip_bytes, a) };
+                }
+                for (number, rows) in strips(c.rows).enumerate() {
+                    let at = copied.skip(number * strip_bytes);
+                    let a = match copies {
+                        true => Matrix::dense::<f32>(at, a.cols, rows.len(), HEIGHT).transposed(),
+                        false => a.with_rows(rows.clone()),
+                    };
+                    // SAFETY: as above.
+                    unsafe { strip::<false>(c.with_rows(rows), a, packed, adds, &mut sweeps) };
+                }
+                if next.is_none() {
+                    done(start + c.rows);
                 }
             }
         }

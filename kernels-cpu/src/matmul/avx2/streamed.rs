@@ -1,7 +1,8 @@
 //! A few rows times a matrix with dense rows, which is read once and in the order of memory.
 
-use super::SIZE;
+use super::sweep::Sweep;
 use super::tile::{Panels, WIDTH, strip, strips};
+use super::{SIZE, prefetch_distance};
 use crate::matmul::{Matrix, Product};
 use crate::scratch::with_workspace;
 use crate::walk::pieces;
@@ -10,8 +11,8 @@ use crate::walk::pieces;
 const STREAMS: usize = 8;
 const SMALL: usize = 4096;
 
-/// The most elements of `c` that are summed at once, so that they stay in the first cache.
-const SUMS: usize = 4096;
+/// The most elements of `c` that are summed at once, so that they stay in the second cache.
+const SUMS: usize = 32 << 10;
 
 /// Runs of this many rows of `b` are summed apart, so that the error grows slowly with their number.
 const RUN: usize = 1024;
@@ -45,15 +46,20 @@ pub unsafe fn run(Product { c, a, b, adds }: Product) {
 
 #[target_feature(enable = "avx2,fma")]
 unsafe fn stream(Product { c, a, b, adds }: Product) {
-    let depth = if b.rows * b.cols <= SMALL { b.rows } else { STREAMS };
-    let ahead = b.row_step.wrapping_mul(STREAMS as isize);
-    for inner in pieces(0..a.cols, depth) {
-        let (at, panel_step) = (b.element(inner.start, 0), (WIDTH * SIZE) as isize);
-        let panels = Panels { at, row_step: b.row_step, panel_step, ahead };
+    let streams = if b.rows * b.cols <= SMALL { b.rows } else { STREAMS };
+    // Each stream has a stretch of neighbouring rows to itself, so the processor can foresee it.
+    let passes = b.rows.div_ceil(streams);
+    let apart = |step: isize| step.wrapping_mul(passes as isize);
+    let ahead = prefetch_distance(b);
+    for first in 0..passes {
+        let (at, panel_step) = (b.element(first, 0), (WIDTH * SIZE) as isize);
+        let panels = Panels { at, row_step: apart(b.row_step), panel_step, ahead };
+        let cols = (b.rows - first).div_ceil(passes);
+        let a = Matrix { at: a.element(0, first), cols, col_step: apart(a.col_step), ..a };
         for rows in strips(c.rows) {
-            let a = a.with_rows(rows.clone()).with_cols(inner.clone());
+            let (c, a) = (c.with_rows(rows.clone()), a.with_rows(rows));
             // SAFETY: these are parts of the caller's matrices.
-            unsafe { strip::<true>(c.with_rows(rows), a, panels, adds || inner.start > 0) };
+            unsafe { strip::<true>(c, a, panels, adds || first > 0, &mut [Sweep::IDLE; 2]) };
         }
     }
 }

@@ -6,6 +6,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::Range;
 
+use super::sweep::Sweep;
 use super::{LANES, SIZE};
 use crate::matmul::Matrix;
 use crate::strided::Ptr;
@@ -19,7 +20,7 @@ pub struct Panels {
     pub at: Ptr,
     pub row_step: isize,
     pub panel_step: isize,
-    /// How far ahead of each row to prefetch, when the panels come straight from memory.
+    /// How far ahead to prefetch, if it streams.
     pub ahead: isize,
 }
 
@@ -34,63 +35,91 @@ pub fn strips(rows: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     })
 }
 
-/// Sets `c`, of at most [`HEIGHT`] rows, to `a` times `b`, or adds that to it.
+/// Sets `c`, of at most [`HEIGHT`] rows, to `a` times `b`, or adds that to it. `next`
+/// advances meanwhile. `b` is packed, unless it is to `STREAM` from where it lies.
 ///
 /// # Safety
 /// That of [`Product::run`](crate::matmul::Product::run), for `f32`.
 #[inline]
 #[target_feature(enable = "avx2,fma")]
-pub unsafe fn strip<const STREAM: bool>(c: Matrix, a: Matrix, b: Panels, adds: bool) {
+pub unsafe fn strip<const STREAM: bool>(
+    c: Matrix,
+    a: Matrix,
+    b: Panels,
+    adds: bool,
+    next: &mut [Sweep; 2],
+) {
     // SAFETY: the caller's promise.
     unsafe {
-        match c.rows {
-            1 => across::<1, STREAM>(c, a, b, adds),
-            2 => across::<2, STREAM>(c, a, b, adds),
-            3 => across::<3, STREAM>(c, a, b, adds),
-            4 => across::<4, STREAM>(c, a, b, adds),
-            5 => across::<5, STREAM>(c, a, b, adds),
-            _ => across::<HEIGHT, STREAM>(c, a, b, adds),
+        match (c.rows, a.col_step) {
+            (1, _) => across::<1, STREAM, ANY>(c, a, b, adds, next),
+            (2, _) => across::<2, STREAM, ANY>(c, a, b, adds, next),
+            (3, _) => across::<3, STREAM, ANY>(c, a, b, adds, next),
+            (4, _) => across::<4, STREAM, ANY>(c, a, b, adds, next),
+            (5, _) => across::<5, STREAM, ANY>(c, a, b, adds, next),
+            (_, DENSE) if !STREAM => across::<HEIGHT, false, DENSE>(c, a, b, adds, next),
+            (_, COPIED) if !STREAM => across::<HEIGHT, false, COPIED>(c, a, b, adds, next),
+            _ => across::<HEIGHT, STREAM, ANY>(c, a, b, adds, next),
         }
     }
 }
 
+/// The steps along a row of `a` that have loops of their own, which need no additions of addresses.
+const DENSE: isize = SIZE as isize;
+const COPIED: isize = (HEIGHT * SIZE) as isize;
+const ANY: isize = 0;
+
 #[inline(never)]
 #[target_feature(enable = "avx2,fma")]
-unsafe fn across<const ROWS: usize, const STREAM: bool>(
+unsafe fn across<const ROWS: usize, const STREAM: bool, const STEP: isize>(
     mut c: Matrix,
     a: Matrix,
     mut b: Panels,
     adds: bool,
+    next: &mut [Sweep; 2],
 ) {
-    // Two pointers and two offsets reach six rows, unless the compiler makes a chain of additions.
-    let a = (a, std::hint::black_box([2, 3].map(|count| a.row_step.wrapping_mul(count))));
     // SAFETY: each tile is a part of the caller's matrices.
     unsafe {
         for _ in 0..c.cols / WIDTH {
-            tile::<ROWS, 2, STREAM, false>(c, a, b, adds);
+            tile::<ROWS, 2, STREAM, STEP, false>(c, a, b, adds, next);
             (c.at, b.at) = (c.at.skip(WIDTH * SIZE), b.at.step(b.panel_step));
         }
         c.cols %= WIDTH;
         match c.cols {
             0 => {}
-            LANES => tile::<ROWS, 1, STREAM, false>(c, a, b, adds),
-            1..LANES => tile::<ROWS, 1, STREAM, true>(c, a, b, adds),
-            _ => tile::<ROWS, 2, STREAM, true>(c, a, b, adds),
+            1..=LANES => tile::<ROWS, 1, STREAM, STEP, true>(c, a, b, adds, next),
+            _ => tile::<ROWS, 2, STREAM, STEP, true>(c, a, b, adds, next),
         }
     }
 }
 
-/// If `RAGGED`, the last vector has only `c.cols % LANES` lanes.
+/// The same address, of which the compiler now knows nothing. It also moves no load across this.
 #[inline(always)]
-unsafe fn tile<const ROWS: usize, const VECTORS: usize, const STREAM: bool, const RAGGED: bool>(
+fn opaque(at: Ptr) -> Ptr {
+    let mut at = at.cast::<u8>();
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(reg) at, options(nostack, preserves_flags)) };
+    Ptr::new(at)
+}
+
+/// If `RAGGED`, the last vector ends with `c`.
+#[inline(always)]
+unsafe fn tile<
+    const ROWS: usize,
+    const VECTORS: usize,
+    const STREAM: bool,
+    const STEP: isize,
+    const RAGGED: bool,
+>(
     c: Matrix,
-    (a, [twice, thrice]): (Matrix, [isize; 2]),
+    a: Matrix,
     b: Panels,
     adds: bool,
+    next: &mut [Sweep; 2],
 ) {
     // SAFETY: the promise of `strip`. Lanes beyond the last column are masked.
     unsafe {
-        let mask = first_lanes(c.cols % LANES);
+        let mask = first_lanes(c.cols.wrapping_sub((VECTORS - 1) * LANES));
         let is_ragged = |vector: usize| RAGGED && vector == VECTORS - 1;
         let address = |row: Ptr, vector: usize| row.skip(vector.wrapping_mul(LANES * SIZE));
         let mut sums = [[_mm256_setzero_ps(); VECTORS]; ROWS];
@@ -99,33 +128,48 @@ unsafe fn tile<const ROWS: usize, const VECTORS: usize, const STREAM: bool, cons
                 prefetch(c.at.nth(i, c.row_step).skip(WIDTH * SIZE - 1));
             }
         }
-        let (mut upper, mut lower, mut row) = (a.at, a.at.step(thrice), b.at);
-        macro_rules! step {
-            () => {
-                let mut values = [_mm256_setzero_ps(); VECTORS];
-                for (j, value) in values.iter_mut().enumerate() {
-                    *value = load_some(address(row, j), is_ragged(j), mask);
-                }
-                if STREAM {
-                    prefetch(row.step(b.ahead));
-                }
-                for (i, sums) in sums.iter_mut().enumerate() {
-                    let at = if i < 3 { upper } else { lower }.step([0, a.row_step, twice][i % 3]);
-                    let factor = _mm256_set1_ps(at.cast::<f32>().read());
-                    for j in 0..VECTORS {
-                        sums[j] = _mm256_fmadd_ps(factor, values[j], sums[j]);
+        let a_step = if STEP == ANY { a.col_step } else { STEP };
+        let b_step = if STREAM { b.row_step } else { (WIDTH * SIZE) as isize };
+        // Two pointers reach six rows. Left to itself, the compiler would keep an offset for each
+        // element of the unrolled loop, and spill them and the vectors that it loads early.
+        let (mut upper, mut lower, mut row) = (a.at, a.at.nth(3, a.row_step), b.at);
+        // How many steps the pointers lag behind, where that is a constant in the instructions.
+        let lag = |k: usize, fixed: bool| if fixed { k } else { 0 };
+        macro_rules! steps {
+            ($count:literal: $($k:literal)*) => {
+                $(
+                    let mut values = [_mm256_setzero_ps(); VECTORS];
+                    for (j, value) in values.iter_mut().enumerate() {
+                        let at = address(row.nth(lag($k, !STREAM), b_step), j);
+                        *value = load_some(at, is_ragged(j), mask);
                     }
-                }
-                (upper, lower) = (upper.step(a.col_step), lower.step(a.col_step));
-                row = row.step(b.row_step);
+                    if STREAM {
+                        prefetch(row.step(b.ahead));
+                    }
+                    for (i, sums) in sums.iter_mut().enumerate() {
+                        let at = if i < 3 { upper } else { lower }.nth(i % 3, a.row_step);
+                        let at = at.nth(lag($k, STEP != ANY), a_step);
+                        let factor = _mm256_set1_ps(at.cast::<f32>().read());
+                        for j in 0..VECTORS {
+                            sums[j] = _mm256_fmadd_ps(factor, values[j], sums[j]);
+                        }
+                    }
+                    let moves = |fixed: bool| if !fixed { 1 } else if $k + 1 == $count { $count } else { 0 };
+                    upper = opaque(upper.nth(moves(STEP != ANY), a_step));
+                    lower = opaque(lower.nth(moves(STEP != ANY), a_step));
+                    row = opaque(row.nth(moves(!STREAM), b_step));
+                )*
             };
         }
-        for _ in 0..a.cols / 2 {
-            step!();
-            step!();
+        for _ in 0..a.cols / 8 {
+            if !STREAM {
+                next[0].advance();
+                next[1].advance();
+            }
+            steps!(8: 0 1 2 3 4 5 6 7);
         }
-        for _ in 0..a.cols % 2 {
-            step!();
+        for _ in 0..a.cols % 8 {
+            steps!(1: 0);
         }
         for (i, sums) in sums.into_iter().enumerate() {
             for (j, mut sum) in sums.into_iter().enumerate() {
