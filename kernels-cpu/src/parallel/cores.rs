@@ -5,12 +5,18 @@
 //! cores; they are recruited for free cores only, and leave between chunks when an actor arrives. So
 //! the count exceeds the cores for at most the rest of a chunk, and a recruit always finds a worker.
 //!
-//! The counters only ration cores, so they are relaxed: the scope's end publishes what chunks wrote.
+//! An actor never waits for a recruit that has not begun, since the system may be slow to give it a
+//! core. It calls the recruit off instead.
+//!
+//! The counts of cores only ration them, so they are relaxed. The count of a kernel's helpers publishes
+//! what their chunks wrote.
 
+use std::any::Any;
 use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
@@ -47,15 +53,35 @@ pub struct Cores {
 
 /// The chunks of one kernel. The actor takes them from the front and helpers from the back, so that
 /// successive kernels tend to find their data in the same core's cache.
-struct Region<'a> {
-    body: &'a (dyn Fn(usize) + Sync),
+struct Region {
+    /// Borrowed from the actor, which does not return while `helpers` counts anyone.
+    body: *const (dyn Fn(usize) + Sync),
     chunks: usize,
     claimed: AtomicUsize,
     from_back: AtomicUsize,
+    /// The recruits that have neither left nor been called off, and those of them yet to begin.
     helpers: AtomicUsize,
+    invited: AtomicUsize,
+    /// The first panic of a helper. The lock also guards the actor's sleep.
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    helper_left: Condvar,
 }
 
-impl Region<'_> {
+// SAFETY: `body` points to something that is `Sync`, and is followed only while that is live.
+unsafe impl Send for Region {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Region {}
+
+impl Region {
+    fn new(chunks: usize, body: &(dyn Fn(usize) + Sync)) -> Self {
+        type Body<'a> = *const (dyn Fn(usize) + Sync + 'a);
+        // SAFETY: only the lifetime in a raw pointer's type changes.
+        let body = unsafe { std::mem::transmute::<Body<'_>, Body<'static>>(body) };
+        let [claimed, from_back, helpers, invited] = [0; 4].map(AtomicUsize::new);
+        let (panic, helper_left) = Default::default();
+        Self { body, chunks, claimed, from_back, helpers, invited, panic, helper_left }
+    }
+
     fn claim(&self) -> bool {
         self.claimed.fetch_add(1, Relaxed) < self.chunks
     }
@@ -63,6 +89,64 @@ impl Region<'_> {
     fn wants_help(&self) -> bool {
         self.claimed.load(Relaxed) + self.helpers.load(Relaxed) < self.chunks
     }
+
+    /// Takes chunks on a worker, unless it has been called off. Returns whether it may keep its core.
+    fn help(&self, busy: &AtomicUsize, threads: usize) -> bool {
+        if self.invited.fetch_update(Acquire, Relaxed, |count| count.checked_sub(1)).is_err() {
+            return true;
+        }
+        COUNTED.set(true);
+        let displaced = loop {
+            let give_up = |busy| (busy > threads).then(|| busy - 1);
+            if busy.fetch_update(Relaxed, Relaxed, give_up).is_ok() {
+                break true;
+            }
+            if !self.claim() {
+                busy.fetch_sub(1, Relaxed);
+                break false;
+            }
+            let chunk = self.chunks - 1 - self.from_back.fetch_add(1, Relaxed);
+            // SAFETY: this thread took an invitation, so `helpers` counts it.
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| unsafe { (*self.body)(chunk) })) {
+                self.panic.lock().get_or_insert(panic);
+            }
+        };
+        COUNTED.set(false);
+        self.helpers.fetch_sub(1, Release);
+        drop(self.panic.lock());
+        self.helper_left.notify_one();
+        !displaced
+    }
+
+    /// Calls off the recruits that have not begun, and waits for the others.
+    fn close(&self, busy: &AtomicUsize) {
+        let absent = self.invited.swap(0, Relaxed);
+        busy.fetch_sub(absent, Relaxed);
+        self.helpers.fetch_sub(absent, Relaxed);
+        let (start, is_helped) = (Instant::now(), || self.helpers.load(Acquire) > 0);
+        while is_helped() {
+            if start.elapsed() < PATIENCE {
+                std::thread::yield_now();
+            } else {
+                self.helper_left.wait_while(&mut self.panic.lock(), |_| is_helped());
+            }
+        }
+    }
+}
+
+/// Keeps this worker looking for work, while a core is free for it.
+fn linger(busy: &AtomicUsize, threads: usize) {
+    if LINGERING.replace(true) {
+        return;
+    }
+    let mut since = Instant::now();
+    while since.elapsed() < LINGER && busy.load(Relaxed) <= threads {
+        match rayon::yield_now() {
+            Some(Yield::Executed) => since = Instant::now(),
+            _ => std::thread::yield_now(),
+        }
+    }
+    LINGERING.set(false);
 }
 
 /// Restores a count even if a chunk panics.
@@ -102,23 +186,26 @@ impl Cores {
         let Some(pool) = self.pool.as_ref().filter(|_| chunks > 1) else {
             return (0..chunks).for_each(body);
         };
-        let [claimed, from_back, helpers] = [0; 3].map(AtomicUsize::new);
-        let region = &Region { body, chunks, claimed, from_back, helpers };
-        pool.in_place_scope(|scope| {
-            for chunk in (0..).take_while(|_| region.claim()) {
-                while region.wants_help() && self.take_free_core() {
-                    region.helpers.fetch_add(1, Relaxed);
-                    scope.spawn(move |_| self.help(region));
-                }
-                body(chunk);
+        let region = Arc::new(Region::new(chunks, body));
+        let close = OnExit(|| region.close(&self.busy));
+        for chunk in (0..).take_while(|_| region.claim()) {
+            while region.wants_help() && self.take_free_core() {
+                region.helpers.fetch_add(1, Relaxed);
+                // Whoever takes the invitation must find itself counted when it leaves.
+                region.invited.fetch_add(1, Release);
+                let (region, busy, threads) = (region.clone(), self.busy.clone(), self.threads);
+                pool.spawn(move || {
+                    if region.help(&busy, threads) {
+                        linger(&busy, threads);
+                    }
+                });
             }
-            let start = Instant::now();
-            while region.helpers.load(Relaxed) > 0 && start.elapsed() < PATIENCE {
-                std::thread::yield_now();
-            }
-            // The last helper needs a moment more to close the scope, which would put us to sleep.
-            (0..16).for_each(|_| std::hint::spin_loop());
-        });
+            body(chunk);
+        }
+        drop(close);
+        if let Some(panic) = region.panic.lock().take() {
+            resume_unwind(panic);
+        }
     }
 
     fn enter(&self) {
@@ -148,55 +235,23 @@ impl Cores {
         let take = |busy| (busy + between.len() < self.threads).then_some(busy + 1);
         self.busy.fetch_update(Relaxed, Relaxed, take).is_ok()
     }
-
-    fn give_up_contested_core(&self) -> bool {
-        let give = |busy| (busy > self.threads).then(|| busy - 1);
-        self.busy.fetch_update(Relaxed, Relaxed, give).is_ok()
-    }
-
-    fn help(&self, region: &Region) {
-        let displaced = Cell::new(false);
-        COUNTED.set(true);
-        let _leave = OnExit(|| {
-            COUNTED.set(false);
-            if !displaced.get() {
-                self.busy.fetch_sub(1, Relaxed);
-                self.linger();
-            }
-            region.helpers.fetch_sub(1, Relaxed);
-        });
-        loop {
-            displaced.set(self.give_up_contested_core());
-            if displaced.get() || !region.claim() {
-                return;
-            }
-            (region.body)(region.chunks - 1 - region.from_back.fetch_add(1, Relaxed));
-        }
-    }
-
-    /// Keeps this worker looking for work once it has left the scope, while a core is free for it.
-    fn linger(&self) {
-        let Some(pool) = self.pool.as_ref().filter(|_| !LINGERING.get()) else { return };
-        let (busy, threads) = (self.busy.clone(), self.threads);
-        pool.spawn(move || {
-            if LINGERING.replace(true) {
-                return;
-            }
-            let mut since = Instant::now();
-            while since.elapsed() < LINGER && busy.load(Relaxed) <= threads {
-                match rayon::yield_now() {
-                    Some(Yield::Executed) => since = Instant::now(),
-                    _ => std::thread::yield_now(),
-                }
-            }
-            LINGERING.set(false);
-        });
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_actor_does_not_wait_for_a_recruit_that_has_not_begun() {
+        let (cores, gate) = (Cores::new(2), Arc::new(std::sync::Barrier::new(2)));
+        let held = gate.clone();
+        cores.pool.as_ref().unwrap().spawn(move || (0..2).for_each(|_| _ = held.wait()));
+        gate.wait();
+        let runs = AtomicUsize::new(0);
+        cores.run(5, &|_| _ = runs.fetch_add(1, Relaxed));
+        assert_eq!((runs.into_inner(), cores.busy.load(Relaxed)), (5, 0));
+        gate.wait();
+    }
 
     #[test]
     fn an_actor_between_kernels_keeps_its_core_for_a_while() {

@@ -1,5 +1,6 @@
 //! The sharing of cores, on private instances. Chunks wait for each other rather than for the clock.
 
+#[allow(unsafe_code)]
 #[path = "../../src/parallel/cores.rs"]
 mod source;
 
