@@ -5,6 +5,7 @@
 
 use cantus_runtime::{Result, bail};
 
+use crate::simd::vectorized;
 use crate::strided::{Strided, axes_of, with_bits};
 use crate::walk::{Axis, Run, Walk};
 use crate::{copy, parallel};
@@ -12,13 +13,14 @@ use crate::{copy, parallel};
 pub fn run(axis: usize, input: Strided, index: Strided, output: Strided) -> Result<()> {
     check_indices(index, axis, input.shape[axis])?;
     let walk = Walk::new(indexed_axes([index, output, input], axis));
-    let [index_step, to_step, from_step] = walk.cols.steps;
-    let (jump, write) = (input.step(axis), copy::mover(input.size()));
-    parallel::split(walk.len(), if index_step == 0 { 1 } else { 4 }, 64, &|range| {
+    let (jump, write) = (&input.step(axis), copy::mover(input.size()));
+    parallel::split(walk.len(), if walk.cols.steps[0] == 0 { 1 } else { 4 }, 64, &|range| {
         with_bits!(input.size(), T => walk.runs(range, |Run { offsets: [i, to, from], len, .. }| {
             let (index, to, from) = (index.at.step(i), output.at.step(to), input.at.step(from));
             // SAFETY: the indices were checked, and chunks write disjoint parts of the output.
             unsafe {
+                // Copies stay in registers, whereas the writes below might change what is borrowed.
+                let ([index_step, to_step, from_step], jump) = (walk.cols.steps, *jump);
                 let source = |j| from.nth(index.nth(j, index_step).read::<i64>() as usize, jump);
                 if index_step == 0 {
                     return write(to, source(0), Axis::UNIT, Axis { len, steps: [to_step, from_step] });
@@ -45,11 +47,15 @@ pub fn indexed_axes(tensors: [Strided<'_>; 3], axis: usize) -> impl Iterator<Ite
 /// Fails with the first index, in row-major order, that is outside `0..len`.
 pub fn check_indices(index: Strided, axis: usize, len: usize) -> Result<()> {
     let walk = Walk::new(axes_of([index]).filter(|axis| axis.steps != [0] || axis.len == 0));
-    parallel::try_split(walk.len(), 2, 64, &|range| {
+    parallel::try_split(walk.len(), 1, 64, &|range| {
         let mut bad = None;
         walk.runs(range, |run| {
             let at = index.at.step(run.offsets[0]);
             // SAFETY: the run lies in the index.
+            if walk.cols.steps == [8] && all_below(unsafe { at.slice(run.len) }, len) {
+                return;
+            }
+            // SAFETY: as above.
             let mut values = (0..run.len).map(|j| unsafe { at.nth(j, walk.cols.steps[0]).read() });
             bad = bad.or_else(|| values.find(|&value: &i64| value as u64 >= len as u64));
         });
@@ -60,4 +66,13 @@ pub fn check_indices(index: Strided, axis: usize, len: usize) -> Result<()> {
             None => Ok(()),
         }
     })
+}
+
+/// Whether all are in `0..len`. No early exit, so that it vectorises.
+fn all_below(indices: &[i64], len: usize) -> bool {
+    let last = len as i64 - 1;
+    vectorized(
+        #[inline(always)]
+        || indices.iter().fold(0, |signs, &index| signs | index | last.wrapping_sub(index)) >= 0,
+    )
 }

@@ -4,7 +4,7 @@
 //! and each writes in row-major order, which is the order of the index.
 
 use cantus_runtime::op::Write;
-use cantus_runtime::{Allocator, DType, Result};
+use cantus_runtime::{Allocator, DType, Result, Shape};
 use smallvec::SmallVec;
 
 use crate::gather::{check_indices, indexed_axes};
@@ -26,8 +26,7 @@ pub fn run(
 ) -> Result<()> {
     check_indices(inputs[1], axis, output.shape[axis])?;
     let kernel = |inputs: &[Strided], output: Strided| {
-        copy::run(inputs[0], output);
-        scatter(write, axis, inputs[1], inputs[2], output);
+        scatter(write, axis, [inputs[0], inputs[1], inputs[2]], output);
         Ok(())
     };
     match write {
@@ -36,20 +35,42 @@ pub fn run(
     }
 }
 
-fn scatter(write: Write, axis: usize, index: Strided, source: Strided, output: Strided) {
+fn scatter(write: Write, axis: usize, [base, index, source]: [Strided; 3], output: Strided) {
     if index.len() == 0 {
-        return;
+        return copy::run(base, output);
     }
     let axes: SmallVec<[Axis<3>; 4]> = indexed_axes([index, source, output], axis).collect();
     let align = |i: usize| OWNED.div_ceil(output.strides[i].unsigned_abs().max(1));
-    let divided =
-        (0..axes.len()).filter(|&i| i != axis).rev().max_by_key(|&i| axes[i].len / align(i));
+    let shares = |i: usize| axes[i].len / align(i);
+    // Shares of the first axis are whole stretches of the output, which can be begun from `base` just
+    // before they are written to.
+    let in_stretches =
+        axis > 0 && index.shape[0] == output.shape[0] && shares(0) >= 4 * parallel::threads();
+    let divided = match in_stretches {
+        true => Some(0),
+        false => (0..axes.len()).filter(|&i| i != axis).rev().max_by_key(|&i| shares(i)),
+    };
     let whole = divided.map_or(Axis::UNIT, |i| axes[i]);
-    // Narrow shares would only shorten the runs.
-    let align = divided.map_or(1, align).max(whole.len / (2 * parallel::threads()));
+    let mut align = divided.map_or(1, align);
+    if !in_stretches {
+        copy::run(base, output);
+        // Narrow shares would only shorten the runs.
+        align = align.max(whole.len / (2 * parallel::threads()));
+    }
+    let begun = if in_stretches { output.len() } else { 0 };
     let (jump, write_run, write_each) =
         (output.step(axis), place::writer(write, output.dtype), each_writer(write, output.dtype));
-    parallel::split(whole.len, 2 * (index.len() / whole.len), align, &|range| {
+    parallel::split(whole.len, (2 * index.len() + begun) / whole.len, align, &|range| {
+        if in_stretches {
+            let mut shape = Shape::from(output.shape);
+            shape[0] = range.len();
+            let [base, output] = [base, output].map(|x| Strided {
+                at: x.at.nth(range.start, x.step(0)),
+                shape: &shape,
+                ..x
+            });
+            copy::run(base, output);
+        }
         let mut axes = axes.clone();
         if let Some(i) = divided {
             axes[i].len = range.len();

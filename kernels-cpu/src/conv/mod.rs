@@ -19,7 +19,7 @@ use crate::finish::{Finished, Reporter, report_all};
 use crate::number::{Number, with_float};
 use crate::scratch::{Temporary, widened};
 use crate::strided::{Ptr, Strided, Word};
-pub use taps::inside;
+pub use taps::{Tap, inside};
 
 /// The most outputs of a single-channel group that are computed tap by tap.
 const DEPTHWISE_OUTPUTS: usize = 2;

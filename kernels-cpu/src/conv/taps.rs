@@ -51,7 +51,7 @@ impl<'a> Tap<'a> {
     /// Calls `visit` on each stretch of a row of `positions` where the tap is inside, counted from the
     /// first position, and on the input element that the stretch starts at.
     #[inline(always)]
-    fn stretches(&self, positions: &Range<usize>, mut visit: impl FnMut(Range<usize>, usize)) {
+    pub fn stretches(&self, positions: &Range<usize>, mut visit: impl FnMut(Range<usize>, usize)) {
         let Window { input, output, stride, .. } = *self.window;
         for row in self.rows_of(positions) {
             let start = (row * output[1] + self.cols.start).max(positions.start);

@@ -15,11 +15,11 @@ use crate::number::Number;
 use crate::scratch::{Scratch, Temporary};
 use crate::simd::vectorized;
 use crate::strided::{Ptr, Strided};
-use crate::walk::pieces;
-use crate::{parallel, reduce};
+use crate::walk::{Axis, pieces};
+use crate::{copy, parallel, reduce};
 
 /// The bytes of columns that a block aims for, and the fewest positions that it has even so.
-const BLOCK_BYTES: usize = 256 << 10;
+const BLOCK_BYTES: usize = 128 << 10;
 const LEAST_POSITIONS: usize = 96;
 
 /// The most elements in the partial sums of the weight form.
@@ -52,22 +52,56 @@ impl<T: Number + Element> Problem<'_, T> {
         let slabs = self.images * self.groups;
         let share = self.share(slabs);
         let (shares, block) = (self.ins.div_ceil(share), self.block(share, 1));
+        let turned = self.turned_weights()?;
         parallel::try_split(slabs * shares, self.cost(share, self.positions), 1, &|tasks| {
             let buffer = self.buffer(share, block)?;
             for task in tasks {
                 let (slab, first) = (task / shares, task % shares * share);
                 let channels = first..self.ins.min(first + share);
+                let (group, depth) = (slab % self.groups, self.ins * self.taps);
+                let a = match &turned {
+                    Some(all) => Matrix::dense::<T>(
+                        all.strided().at,
+                        self.groups * depth,
+                        self.outs,
+                        self.outs,
+                    )
+                    .with_rows(
+                        group * depth + first * self.taps..group * depth + channels.end * self.taps,
+                    ),
+                    None => self.weights(self.w, group, &channels).transposed(),
+                };
                 // SAFETY: the buffer holds a block, and tasks write disjoint planes of `x`.
-                unsafe { self.input_planes(slab, &channels, block, buffer.at()) };
+                unsafe { self.input_planes(slab, &channels, a, block, buffer.at()) };
             }
             Ok(())
         })
     }
 
+    /// The weights with the outputs as their last axis, if enough products would each transpose them.
+    fn turned_weights(&self) -> Result<Option<Temporary>> {
+        if self.images < 8 {
+            return Ok(None);
+        }
+        let depth = self.ins * self.taps;
+        let (shape, strides) = ([self.groups, depth, self.outs], [depth * self.outs, 1, depth]);
+        let strides = strides.map(|stride| stride as isize);
+        let weights = Strided { at: self.w, dtype: T::DTYPE, shape: &shape, strides: &strides };
+        Temporary::packing(weights, self.scratch)
+    }
+
+    /// `a` is the transposed weights of the channels.
+    ///
     /// # Safety
     /// The planes and `buffer`, which holds the columns of `block` positions, are the caller's alone.
-    unsafe fn input_planes(&self, slab: usize, channels: &Range<usize>, block: usize, buffer: Ptr) {
-        let a = self.weights(self.w, slab % self.groups, channels).transposed();
+    unsafe fn input_planes(
+        &self,
+        slab: usize,
+        channels: &Range<usize>,
+        a: Matrix,
+        block: usize,
+        buffer: Ptr,
+    ) {
         for positions in pieces(0..self.positions, block) {
             let (b, len) = (self.outputs(slab, &positions), positions.len());
             let c = self.columns(slab, channels, &positions, buffer);
@@ -123,24 +157,37 @@ impl<T: Number + Element> Problem<'_, T> {
         let share = self.share(parts * self.groups);
         let (shares, block) = (self.ins.div_ceil(share), self.block(share, 1));
         let cost = self.cost(share, images * self.positions);
+        // A product transposes its right operand, so the one with fewer rows goes there.
+        let turned = (16..share * self.taps).contains(&self.outs)
+            && images * self.positions >= 4 * self.outs;
         parallel::try_split(parts * self.groups * shares, cost, 1, &|tasks| {
             let buffer = self.buffer(share, block)?;
+            let len = if turned { share * self.taps * self.outs } else { 0 };
+            let sums = Scratch::new(len, size_of::<T>(), self.scratch)?;
             for task in tasks {
                 let (group, first) = (task / shares, task % shares * share);
                 let channels = first..self.ins.min(first + share);
                 let (c, mut adds) = (self.weights(target, group, &channels), false);
+                let sums = Matrix::dense::<T>(sums.at(), c.cols, c.rows, c.rows);
                 let start = group / self.groups * images;
                 for image in start..self.images.min(start + images) {
                     let slab = image * self.groups + group % self.groups;
                     for positions in pieces(0..self.positions, block) {
+                        let y = self.outputs(slab, &positions);
                         // SAFETY: the buffer holds a block, and tasks write disjoint weights.
                         unsafe {
-                            let b =
-                                self.unfold(slab, &channels, &positions, buffer.at()).transposed();
-                            Product { c, a: self.outputs(slab, &positions), b, adds }.run(T::DTYPE);
+                            let x = self.unfold(slab, &channels, &positions, buffer.at());
+                            let (c, a, b) = if turned { (sums, x, y) } else { (c, y, x) };
+                            Product { c, a, b: b.transposed(), adds }.run(T::DTYPE);
                         }
                         adds = true;
                     }
+                }
+                if turned {
+                    let rows = Axis { len: c.rows, steps: [c.row_step, sums.col_step] };
+                    let cols = Axis { len: c.cols, steps: [c.col_step, sums.row_step] };
+                    // SAFETY: as above.
+                    unsafe { copy::mover(size_of::<T>())(c.at, sums.at, rows, cols) };
                 }
             }
             Ok(())

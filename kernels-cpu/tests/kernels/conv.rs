@@ -80,4 +80,9 @@ fn convolves_in_blocks_and_parts() {
             check(rng, window, sizes, DType::F32);
         }
     }
+    let small = Window { input: [9, 11], output: [9, 11], ..same };
+    for sizes in [[1, 1, 30, 17], [9, 2, 5, 19], [14, 1, 3, 16]] {
+        check(rng, small, sizes, DType::F32);
+        check(rng, Window { kernel: [1, 1], padding: [0, 0], ..small }, sizes, DType::F64);
+    }
 }

@@ -91,6 +91,16 @@ fn pools_any_window() {
             }
             check(rng, pooling, halving, 100, dtype);
             check(rng, pooling, Window { output: [7, 20], ..halving }, 2, dtype);
+            for (step, output) in [(1, [13, 61]), (2, [7, 31]), (3, [5, 21])] {
+                let (input, kernel, stride) = ([13, 61], [3, 3], [step; 2]);
+                let wide = Window { input, output, kernel, stride, padding: [1, 1], ..halving };
+                check(rng, pooling, wide, 2, dtype);
+                check(rng, pooling, Window { dilation: [15, 2], ..wide }, 1, dtype);
+            }
+            for count in 1..10 {
+                let narrow = Window { input: [4, 2 * count], output: [2, count], ..halving };
+                check(rng, pooling, narrow, 2, dtype);
+            }
             check(rng, pooling, Window { input: [0, 3], ..halving }, 2, dtype);
         }
     }

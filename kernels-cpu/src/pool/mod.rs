@@ -1,5 +1,7 @@
 //! Slides a window over planes. A plane belongs to one thread, and taps are taken in row-major order.
 
+mod by_tap;
+
 use std::ops::Range;
 
 use cantus_runtime::op::{Pooling, Window};
@@ -28,6 +30,9 @@ pub fn run(
         let input = packed.as_ref().map_or(inputs[0], Temporary::strided);
         with_float!(input.dtype, T => match pooling {
             Pooling::ArgMax if is_halving(window) => planes(window, input, output, halving_maxima::<T>),
+            Pooling::ArgMax if by_tap::suits(window) => planes(window, input, output, by_tap::maxima::<T>),
+            Pooling::Sum if by_tap::suits(window) => planes(window, input, output, by_tap::sums::<T>),
+            Pooling::Spread if by_tap::suits(window) => planes(window, input, output, by_tap::spread::<T>),
             Pooling::ArgMax => planes(window, input, output, maxima::<T>),
             Pooling::Sum => planes(window, input, output, sums::<T>),
             Pooling::Spread => planes(window, input, output, spread::<T>),
@@ -124,20 +129,42 @@ fn halving_maxima<T: PartialOrd + Copy>(window: &Window, plane: &[T], positions:
         #[inline(always)]
         || {
             for (y, row) in positions.chunks_exact_mut(count).enumerate() {
-                let pairs = |y: usize| &plane[y * width..].as_chunks::<2>().0[..count];
-                let (upper, lower) = (pairs(2 * y), pairs(2 * y + 1));
-                for x in 0..count {
-                    let ([a, b], [c, d]) = (upper[x], lower[x]);
-                    let (right_above, right_below) = (exceeds(b, a), exceeds(d, c));
-                    let below =
-                        exceeds(if right_below { d } else { c }, if right_above { b } else { a });
-                    let right = (below & right_below) | (!below & right_above);
-                    let start = 2 * y * width + (width & usize::from(below).wrapping_neg());
-                    row[x] = (start + 2 * x + usize::from(right)) as i64;
+                match count {
+                    8.. => halving_row::<T, 8>(plane, 2 * y * width, width, row),
+                    4.. => halving_row::<T, 4>(plane, 2 * y * width, width, row),
+                    _ => halving_row::<T, 1>(plane, 2 * y * width, width, row),
                 }
             }
         },
     );
+}
+
+/// Takes `N` windows at a time. Rows are short, so the last `N` overlap rather than leave a tail.
+#[inline(always)]
+fn halving_row<T: PartialOrd + Copy, const N: usize>(
+    plane: &[T],
+    start: usize,
+    width: usize,
+    row: &mut [i64],
+) {
+    for chunk in 0..row.len().div_ceil(N) {
+        let x = (chunk * N).min(row.len() - N);
+        let first = start + 2 * x;
+        let pairs =
+            |at: usize| *plane[at..].as_chunks::<2>().0.first_chunk::<N>().expect("it fits");
+        let (upper, lower, mut found) = (pairs(first), pairs(first + width), [0; N]);
+        for i in 0..N {
+            let ([a, b], [c, d]) = (upper[i], lower[i]);
+            let (right_above, right_below) = (exceeds(b, a), exceeds(d, c));
+            let below = exceeds(if right_below { d } else { c }, if right_above { b } else { a });
+            let right = (below & right_below) | (!below & right_above);
+            let down = width & usize::from(below).wrapping_neg();
+            found[i] = (first + 2 * i + down + usize::from(right)) as i64;
+        }
+        row[x..x + N].copy_from_slice(&found);
+        // Keeps the loop vectoriser from transposing chunks that are vectors already.
+        std::hint::black_box(());
+    }
 }
 
 fn sums<T: Number>(window: &Window, plane: &[T], totals: &mut [T]) {

@@ -1,0 +1,95 @@
+//! Pooling of wide planes, a tap at a time, so that the loops run along the rows of the output.
+
+use cantus_runtime::op::Window;
+
+use crate::conv::Tap;
+use crate::number::{Number, exceeds};
+use crate::simd::vectorized;
+use crate::walk::pieces;
+
+/// The positions that go through all the taps together.
+const BLOCK: usize = 512;
+
+/// Whether the rows are long enough, and the window small enough to visit taps that are outside.
+pub fn suits(window: &Window) -> bool {
+    window.output[1] >= 8 && window.kernel[0].saturating_mul(window.kernel[1]) <= 256
+}
+
+/// Calls `visit` on stretches of the positions `block`, tap after tap. It is given the stretch within
+/// the block, the element that the tap first meets, and the stride, which is a constant if it is usual.
+macro_rules! each_stretch {
+    ($window:expr, $block:expr, |$stretch:ident, $first:ident, $step:ident| $visit:expr) => {
+        vectorized(
+            #[inline(always)]
+            || {
+                for number in 0..$window.kernel[0] * $window.kernel[1] {
+                    Tap::new($window, number).stretches(
+                        $block,
+                        #[inline(always)]
+                        |$stretch, $first| match $window.stride[1] {
+                            1 => each_stretch!(@with $step = 1, $visit),
+                            2 => each_stretch!(@with $step = 2, $visit),
+                            other => each_stretch!(@with $step = other, $visit),
+                        },
+                    );
+                }
+            },
+        )
+    };
+    (@with $step:ident = $value:expr, $visit:expr) => {{
+        let $step = $value;
+        $visit
+    }};
+}
+
+pub fn maxima<T: PartialOrd + Copy>(window: &Window, plane: &[T], positions: &mut [i64]) {
+    let mut leaders = [plane[0]; BLOCK];
+    for block in pieces(0..positions.len(), BLOCK) {
+        let places = &mut positions[block.clone()];
+        places.fill(-1);
+        each_stretch!(window, &block, |stretch, first, step| {
+            let values = &plane[first..=first + (stretch.len() - 1) * step];
+            let states = leaders[stretch.clone()].iter_mut().zip(&mut places[stretch]);
+            for (i, (leader, place)) in states.enumerate() {
+                // SAFETY: `values` ends with the element of the stretch's last position.
+                let value = unsafe { *values.get_unchecked(i * step) };
+                let wins = (*place < 0) | exceeds(value, *leader);
+                *leader = std::hint::select_unpredictable(wins, value, *leader);
+                // Later taps lie further on, so this needs no conditional store.
+                *place = (*place).max((first + i * step) as i64 | (i64::from(wins) - 1));
+            }
+        });
+        places.iter_mut().for_each(|place| *place = (*place).max(0));
+    }
+}
+
+pub fn sums<T: Number>(window: &Window, plane: &[T], totals: &mut [T]) {
+    let mut sums = [T::Wide::ZERO; BLOCK];
+    for block in pieces(0..totals.len(), BLOCK) {
+        each_stretch!(window, &block, |stretch, first, step| {
+            let values = &plane[first..=first + (stretch.len() - 1) * step];
+            for (i, sum) in sums[stretch].iter_mut().enumerate() {
+                // SAFETY: `values` ends with the element of the stretch's last position.
+                *sum = sum.plus(unsafe { values.get_unchecked(i * step) }.widen());
+            }
+        });
+        for (total, sum) in totals[block].iter_mut().zip(&mut sums) {
+            *total = T::narrow(std::mem::replace(sum, T::Wide::ZERO));
+        }
+    }
+}
+
+pub fn spread<T: Number>(window: &Window, values: &[T], plane: &mut [T]) {
+    plane.fill(T::ZERO);
+    for block in pieces(0..values.len(), BLOCK) {
+        let values = &values[block.clone()];
+        each_stretch!(window, &block, |stretch, first, step| {
+            let sums = &mut plane[first..=first + (stretch.len() - 1) * step];
+            for (i, &value) in values[stretch].iter().enumerate() {
+                // SAFETY: `sums` ends with the element of the stretch's last position.
+                let sum = unsafe { sums.get_unchecked_mut(i * step) };
+                *sum = sum.plus(value);
+            }
+        });
+    }
+}
