@@ -1,8 +1,9 @@
 //! Scalar ops and formulas on values.
 
 use cantus_runtime::op::{Arg, Program, ScalarOp};
-use cantus_runtime::{Array, DType, Op, Result, Scalar};
+use cantus_runtime::{Array, Arrays, DType, Op, Result, Scalar};
 
+use crate::value::Repr;
 use crate::{Primitive, Spec, Value, Values, apply};
 
 /// An operand of a scalar op.
@@ -20,16 +21,35 @@ impl Value {
     pub fn pointwise(
         op: ScalarOp,
         dtype: DType,
-        operands: impl IntoIterator<Item = Operand>,
+        mut operands: impl AsMut<[Operand]>,
     ) -> Result<Self> {
-        let (mut constants, mut inputs) = ([None; 3], Values::new());
+        Self::pointwise_taking(op, dtype, operands.as_mut().iter_mut())
+    }
+
+    /// The same, moving the tensors out of where they lie. Copying handles is most of a small op's cost.
+    #[inline]
+    pub fn pointwise_taking<'a>(
+        op: ScalarOp,
+        dtype: DType,
+        operands: impl Iterator<Item = &'a mut Operand>,
+    ) -> Result<Self> {
+        let (mut constants, mut arrays, mut inputs) = ([None; 3], Arrays::new(), Values::new());
         for (constant, operand) in constants.iter_mut().zip(operands) {
-            match operand {
-                Operand::Value(value) => inputs.push(value),
+            match std::mem::replace(operand, Operand::Constant(Scalar::Int(0))) {
+                Operand::Value(Self(Repr::Plain(array))) if inputs.is_empty() => arrays.push(array),
+                Operand::Value(value) => {
+                    inputs.extend(arrays.drain(..).map(Self::from));
+                    inputs.push(value);
+                }
                 Operand::Constant(number) => *constant = Some(number),
             }
         }
-        apply(Primitive::Op(Op::Map(Program::single(op, dtype, &constants)?)), inputs)
+        let op = Op::Map(Program::single(op, dtype, &constants)?);
+        match arrays.first().map(Array::device) {
+            // No level follows any operand.
+            Some(device) => Array::submit(op, arrays, device).map(Self::from),
+            None => apply(Primitive::Op(op), inputs),
+        }
     }
 
     /// `op` of this value.

@@ -36,9 +36,9 @@ pub(crate) fn expand(value: Value, shape: &[usize]) -> Result<Value> {
 
 /// PyTorch's rule: tensors with axes decide. Tensors without, and after them numbers, count only when
 /// they are of a higher kind.
-fn result_type(terms: &[Term]) -> DType {
+fn result_type(terms: &[Operand]) -> DType {
     let mut tiers = [None::<DType>; 3];
-    for term in terms {
+    for term in terms_of(terms) {
         let (tier, dtype) = match term {
             Term::Value(value) => (usize::from(value.rank() == 0), value.dtype()),
             Term::Constant(number) => (2, number.default_dtype()),
@@ -55,18 +55,23 @@ fn result_type(terms: &[Term]) -> DType {
 
 /// The dtype that two operands meet in.
 pub(super) fn common_dtype(a: &Operand, b: &Operand) -> Result<DType> {
-    Ok(result_type(&[a.0.clone()?, b.0.clone()?]))
+    Ok(result_type(&[Operand(Ok(a.0.clone()?)), Operand(Ok(b.0.clone()?))]))
 }
 
-fn tensors_of(terms: &[Term]) -> impl Iterator<Item = &Value> {
-    terms.iter().filter_map(|term| match term {
+/// None of the operands has failed by the time that this is asked.
+fn terms_of(operands: &[Operand]) -> impl Iterator<Item = &Term> {
+    operands.iter().flat_map(|operand| &operand.0)
+}
+
+fn tensors_of(terms: &[Operand]) -> impl Iterator<Item = &Value> {
+    terms_of(terms).filter_map(|term| match term {
         Term::Value(value) => Some(value),
         Term::Constant(_) => None,
     })
 }
 
 /// The shape of the result, and the dtype to compute in.
-fn plan(op: ScalarOp, terms: &[Term]) -> Result<(Shape, DType)> {
+fn plan(op: ScalarOp, terms: &[Operand]) -> Result<(Shape, DType)> {
     let mut tensors = tensors_of(terms);
     let Some(first) = tensors.next() else { bail!(Argument, "one operand must be a tensor") };
     let mut shape = Shape::from_slice(first.shape());
@@ -98,15 +103,15 @@ fn needs_range(op: ScalarOp) -> bool {
 }
 
 /// What integer and `bool` operands need beyond promotion.
-fn exact_dtype(op: ScalarOp, dtype: DType, terms: &[Term]) -> Result<DType> {
+fn exact_dtype(op: ScalarOp, dtype: DType, terms: &[Operand]) -> Result<DType> {
     use ScalarOp::*;
     if op.accepts(DType::F32) && !op.accepts(DType::I64) {
         return Ok(DType::F32);
     }
-    if let (Pow, [_, Term::Constant(Scalar::Int(..0))]) = (op, terms) {
+    if let (Pow, [_, Operand(Ok(Term::Constant(Scalar::Int(..0))))]) = (op, terms) {
         bail!(Argument, "integers cannot be raised to a negative integer power");
     }
-    let misfit = terms.iter().find_map(|term| match term {
+    let misfit = terms_of(terms).find_map(|term| match term {
         Term::Constant(number) if !number.fits(dtype) => Some(number),
         _ => None,
     });
@@ -124,28 +129,44 @@ fn exact_dtype(op: ScalarOp, dtype: DType, terms: &[Term]) -> Result<DType> {
 pub(super) fn pointwise<const N: usize>(
     name: &'static str,
     op: ScalarOp,
-    operands: [Operand; N],
+    mut operands: [Operand; N],
 ) -> Tensor {
     if let Some(Err(error)) = operands.iter().map(|operand| &operand.0).find(|term| term.is_err()) {
         return Tensor::failed(error.clone());
     }
-    let mut terms = operands.map(|operand| operand.0.unwrap_or(Term::Constant(Scalar::Int(0))));
     let (call, is_inner) = (Call::current_or(name), Call::is_serving());
-    let fail = |error, terms: &[Term]| {
+    let fail = |error, terms: &[Operand]| {
         if is_inner { error } else { blame(error, call, &mut tensors_of(terms)) }
     };
     Tensor(call.serve(|| {
-        let dtype = align(op, &mut terms).map_err(|error| fail(error, &terms))?;
-        Value::pointwise(op, dtype, terms).map_err(|error| fail(error, &[]))
+        let dtype = match aligned_dtype(op, &operands) {
+            Some(dtype) => dtype,
+            None => align(op, &mut operands).map_err(|error| fail(error, &operands))?,
+        };
+        let terms = operands.iter_mut().flat_map(|operand| &mut operand.0);
+        Value::pointwise_taking(op, dtype, terms).map_err(|error| fail(error, &[]))
     }))
 }
 
+/// The dtype, in the commonest case: `f32` or `f64` tensors that are alike, and real numbers.
+#[inline]
+fn aligned_dtype(op: ScalarOp, operands: &[Operand]) -> Option<DType> {
+    let first = tensors_of(operands).next()?;
+    let (dtype, shape, device) = (first.dtype(), first.shape(), first.device());
+    let is_alike = |term: &Term| match term {
+        Term::Value(x) => x.dtype() == dtype && x.device() == device && x.shape().iter().eq(shape),
+        Term::Constant(number) => !matches!(number, Scalar::Complex(_)),
+    };
+    let is_plain = matches!(dtype, DType::F32 | DType::F64) && op != ScalarOp::Select;
+    (is_plain && op.accepts(dtype) && terms_of(operands).all(is_alike)).then_some(dtype)
+}
+
 /// Brings the operands to one shape and dtype, and returns that dtype.
-fn align(op: ScalarOp, terms: &mut [Term]) -> Result<DType> {
+fn align(op: ScalarOp, terms: &mut [Operand]) -> Result<DType> {
     let (shape, dtype) = plan(op, terms)?;
     for (position, term) in terms.iter_mut().enumerate() {
         let dtype = op.operand(position, dtype);
-        if let Term::Value(value) = term
+        if let Ok(Term::Value(value)) = &mut term.0
             && (value.dtype() != dtype || !value.shape().iter().eq(&shape))
         {
             *value = expand(value.clone().cast(dtype)?, &shape)?;

@@ -132,7 +132,7 @@ fn with_engine(
 fn register_bytes(plan: &Plan, len: usize) -> usize {
     match plan.instructions.len() {
         0 | 1 => 4096,
-        _ if len * plan.widest > STREAMING_BYTES => 1024,
+        _ if len * plan.widest > STREAMING_BYTES => 512,
         _ => 2048,
     }
 }

@@ -8,6 +8,7 @@ use std::ptr::null_mut;
 
 use cantus_runtime::{Memory, Result, ensure};
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute};
+use parking_lot::RwLock;
 
 use super::{call, load};
 
@@ -104,11 +105,18 @@ impl Context {
         });
     }
 
+    /// [`enter`](Self::enter), for a call that may wait for running kernels while it keeps other threads
+    /// from launching theirs.
+    pub(super) fn enter_heavily<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _none_half_launched = LAUNCHING_TOGETHER.read();
+        self.enter(body)
+    }
+
     /// A new block of device memory.
     pub fn allocate_device(&self, bytes: usize) -> Result<u64> {
         let mut address = 0;
         // SAFETY: it writes one address.
-        self.enter(|| unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) })?;
+        self.enter_heavily(|| unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) })?;
         Ok(address)
     }
 
@@ -118,14 +126,14 @@ impl Context {
     /// The block is from `allocate_device`, and nothing uses it any more.
     pub unsafe fn free_device(&self, address: u64) {
         // SAFETY: the caller's promise.
-        let _ = self.enter(|| unsafe { call!(cuMemFree_v2(address)) });
+        let _ = self.enter_heavily(|| unsafe { call!(cuMemFree_v2(address)) });
     }
 
     /// A new block of page-locked host memory. It is not write-combined, because the host reads it.
     pub fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8> {
         let mut block: *mut c_void = null_mut();
         // SAFETY: it writes one pointer.
-        self.enter(|| unsafe { call!(cuMemHostAlloc(&mut block, bytes, 0)) })?;
+        self.enter_heavily(|| unsafe { call!(cuMemHostAlloc(&mut block, bytes, 0)) })?;
         Ok(block.cast())
     }
 
@@ -135,7 +143,7 @@ impl Context {
     /// The block is from `allocate_pinned`, and nothing uses it any more.
     pub unsafe fn free_pinned(&self, block: *mut u8) {
         // SAFETY: the caller's promise.
-        let _ = self.enter(|| unsafe { call!(cuMemFreeHost(block.cast())) });
+        let _ = self.enter_heavily(|| unsafe { call!(cuMemFreeHost(block.cast())) });
     }
 
     /// Waits for all work in the context.
@@ -143,6 +151,15 @@ impl Context {
         // SAFETY: it has no arguments.
         self.enter(|| unsafe { call!(cuCtxSynchronize()) })
     }
+}
+
+static LAUNCHING_TOGETHER: RwLock<()> = RwLock::new(());
+
+/// Runs `launch`, whose kernels on several GPUs wait for each other. Freeing memory between two of
+/// those launches would wait for the first kernel and hold up the second, for ever.
+pub fn launch_together<T>(launch: impl FnOnce() -> T) -> T {
+    let _alone = LAUNCHING_TOGETHER.write();
+    launch()
 }
 
 impl Memory for Context {

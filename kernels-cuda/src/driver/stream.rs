@@ -142,7 +142,7 @@ impl Function {
     pub unsafe fn load(context: &Context, image: &[u8]) -> Result<Self> {
         let (mut module, mut function) = (null_mut(), null_mut());
         // SAFETY: the caller's promise, and each call writes one handle.
-        context.enter(|| unsafe {
+        context.enter_heavily(|| unsafe {
             call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
             call!(cuModuleGetFunction(&mut function, module, c"kernel".as_ptr()))
         })?;

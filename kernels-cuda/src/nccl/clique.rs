@@ -9,7 +9,7 @@ use cantus_runtime::collective::{Kind, Place};
 use cantus_runtime::{DType, Result, ensure};
 
 use super::library::{Comm, Nccl, SUM, UniqueId, elements};
-use crate::driver::{Context, Stream};
+use crate::driver::{Context, Stream, launch_together};
 use crate::open::with_room;
 
 struct Member {
@@ -87,7 +87,8 @@ impl Clique {
         nccl.check(kind.name(), unsafe { (nccl.group_start)() })?;
         let launched = self.members.iter().zip(ends).try_for_each(launch);
         // SAFETY: it closes the group that was opened above.
-        launched.and(nccl.check(kind.name(), unsafe { (nccl.group_end)() }))?;
+        let end = || nccl.check(kind.name(), unsafe { (nccl.group_end)() });
+        launched.and(if self.members.len() > 1 { launch_together(end) } else { end() })?;
         self.members.iter().try_for_each(Member::finish)
     }
 
