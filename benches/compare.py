@@ -1,87 +1,162 @@
-"""Times Cantus and PyTorch in turns on the CPU, and prints a Markdown table.
+"""Times Cantus, PyTorch and candle on the CPU, and prints a Markdown table.
 
-Run it with a Python that has PyTorch. Each figure is a median over the rounds. PyTorch
-runs both as installed and with glibc keeping freed memory, as the Cantus allocator
-does. The ratio is the time of Cantus over the better of those two.
+Run it with a Python that has PyTorch. The sides take turns on one workload at a time,
+and each figure is a median over the rounds. The speed-up is the better of PyTorch's two
+eager times over that of Cantus: one is as installed, and in the other glibc keeps freed
+memory, as the Cantus allocator does. Compiled PyTorch has that setting too. The table,
+a chart and the raw figures are also written to files.
 """
 
 import argparse
 import json
-import os
-import statistics
-import subprocess
+import platform
+import re
 import sys
-from collections import defaultdict
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing
+from dataclasses import asdict
 from pathlib import Path
 
-BENCHES = Path(__file__).resolve().parent
-THREAD_VARIABLES = ("CANTUS_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
+import chart
+import tables
+from figures import SIDES, TARGETS, Figures, Row
+from programs import BENCHES, KEEP_FREED_MEMORY, Server, binary, on_threads, output_of
+
+Launch = tuple[list[str], dict[str, str]]
+
+# The optimizer's state is there from the second step on.
+MEMORY_STEPS = 3
 
 
-@dataclass
-class Side:
-    """A program that times workloads, and its results so far."""
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
+    return found[1] if found else platform.machine()
 
-    title: str
-    command: list[str]
-    environment: dict[str, str]
-    seconds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
-    def run(self) -> None:
-        process = subprocess.run(
-            self.command,
-            cwd=BENCHES,
-            env=os.environ | self.environment,
-            stdout=subprocess.PIPE,
-            text=True,
-            check=False,
+def launch(side: str, options: argparse.Namespace) -> Launch:
+    threads, peer = on_threads(options.threads), [sys.executable, f"{BENCHES}/peer.py"]
+    if side == "cantus":
+        return [binary("workloads", options.binaries)], threads
+    if side == "candle":
+        program = binary(
+            "candle-workloads", options.candle_binaries, BENCHES / "candle"
         )
-        if process.returncode != 0:
-            sys.exit(f"{self.title} failed with status {process.returncode}")
-        for result in map(json.loads, process.stdout.splitlines()):
-            self.seconds[result["name"]].append(result["seconds"])
+        return [program], threads
+    if side == "compiled":
+        # A pool of compilers would start in the background, during the timings.
+        alone = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        return [*peer, "--compile"], threads | KEEP_FREED_MEMORY | alone
+    return peer, threads | (KEEP_FREED_MEMORY if side == "kept" else {})
 
-    def milliseconds(self, name: str) -> float:
-        return 1000 * statistics.median(self.seconds[name])
+
+def record(row: Row, side: str, server: Server) -> None:
+    answer = server.ask(row.name)
+    if "skipped" in answer:
+        row.skipped[side] = answer["skipped"]
+    else:
+        row.seconds.setdefault(side, []).append(answer["seconds"])
+    row.cost |= {k: answer[k] for k in ("elements", "flops", "bytes") if k in answer}
 
 
-def print_table(cantus: Side, peers: list[Side]) -> None:
-    sides = [cantus, *peers]
-    print("| Workload |", *(f"{side.title} (ms) |" for side in sides), "Ratio |")
-    print("|---|" + "--:|" * (len(sides) + 1))
-    for name in cantus.seconds:
-        best_peer = min(peer.milliseconds(name) for peer in peers)
-        times = (f"{side.milliseconds(name):.2f} |" for side in sides)
-        print(f"| `{name}` |", *times, f"{cantus.milliseconds(name) / best_peer:.2f} |")
+def time_all(figures: Figures, launches: dict[str, Launch], limits: str | None) -> None:
+    with ExitStack() as stack:
+        servers: dict[tuple[str, int], Server] = {}
+        for side, (command, environment) in launches.items():
+            for scale in {row.scale for row in figures.rows}:
+                flags = [] if side == "candle" else ["--stdin", f"--scale={scale}"]
+                server = Server([command + flags], environment)
+                servers[side, scale] = stack.enter_context(closing(server))
+        for at, name in enumerate(dict.fromkeys(row.name for row in figures.rows)):
+            if limits and at % 3 == 0:
+                figures.limits += output_of([limits], on_threads(figures.threads))
+            rows = [row for row in figures.rows if row.name == name]
+            for number in range(1, figures.rounds + 1):
+                print(f"{name}: round {number} of {figures.rounds}", file=sys.stderr)
+                for row in rows:
+                    for side in launches:
+                        record(row, side, servers[side, row.scale])
+
+
+def weigh(rows: list[Row], side: str, launched: Launch) -> None:
+    command, environment = launched
+    for scale in {row.scale for row in rows}:
+        chosen = [row for row in rows if row.scale == scale]
+        flags = [f"--steps={MEMORY_STEPS}", f"--scale={scale}"]
+        answers = output_of(command + flags + [r.name for r in chosen], environment)
+        for row, answer in zip(chosen, answers, strict=True):
+            if "peak" in answer:
+                row.peak[side] = answer["peak"]
+
+
+def measure(options: argparse.Namespace) -> Figures:
+    default = ["cantus", "kept"] if options.scale else SIDES
+    sides = [side for side in SIDES if side in (options.sides or default)]
+    if options.scale and ("candle" in sides or "cantus" not in sides):
+        sys.exit("--scale needs the side cantus, and candle has only the usual size")
+    figures = Figures(processor(), options.threads, options.rounds, sides)
+    scales = [1, options.scale] if options.scale else [1]
+    names = dict.fromkeys(options.names or TARGETS)
+    figures.rows = [Row(name, scale) for name in names for scale in scales]
+    launches = {side: launch(side, options) for side in sides}
+
+    if options.scale:
+        time_all(figures, launches, limits=None)
+        for side in sides:
+            weigh(figures.rows, side, launches[side])
+        return figures
+    limits = binary("limits", options.binaries) if "cantus" in sides else None
+    time_all(figures, launches, limits)
+    for side in (side for side in sides if side in ("cantus", "eager")):
+        weigh([r for r in figures.rows if r.name == "gpt-step"], side, launches[side])
+    return figures
+
+
+def load(path: Path) -> Figures:
+    try:
+        raw = json.loads(path.read_text())
+        return Figures(**raw | {"rows": [Row(**row) for row in raw["rows"]]})
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        sys.exit(f"cannot read figures from {path}: {error}")
+
+
+def write(figures: Figures, folder: Path) -> None:
+    is_scaled = any(row.scale > 1 for row in figures.rows)
+    stem = folder / ("growth" if is_scaled else "speed")
+    stem.with_suffix(".json").write_text(json.dumps(asdict(figures), indent=1) + "\n")
+    markdown = tables.growth(figures) if is_scaled else tables.speed(figures)
+    stem.with_suffix(".md").write_text(markdown + "\n", encoding="utf-8")
+    if not is_scaled and (svg := chart.draw(figures)):
+        stem.with_suffix(".svg").write_text(svg, encoding="utf-8")
+    print(markdown)
+    print(f"written to {stem}.*", file=sys.stderr)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all")
-    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
-    parser.add_argument("--threads", type=int, default=2, help="default: 2")
+    add, out = parser.add_argument, BENCHES.parent / "target" / "compare"
+    add("names", nargs="*", metavar="NAME", help="default: all")
+    add("--sides", type=lambda text: text.split(","), help=f"some of {','.join(SIDES)}")
+    add("--rounds", type=int, default=3, help="default: 3")
+    add("--threads", type=int, default=2, help="default: 2")
+    add(
+        "--scale",
+        type=int,
+        help="print time and memory per element at the usual size and at this multiple",
+    )
+    add("--binaries", type=Path, metavar="DIR", help="holds workloads and limits")
+    add("--candle-binaries", type=Path, metavar="DIR", help="holds candle-workloads")
+    add("--out", type=Path, default=out, metavar="DIR", help="default: target/compare")
+    add("--redraw", type=Path, metavar="JSON", help="take an earlier run's figures")
     options = parser.parse_args()
     if min(options.rounds, options.threads) < 1:
         parser.error("--rounds and --threads must be at least 1")
-
-    threads = dict.fromkeys(THREAD_VARIABLES, str(options.threads))
-    cargo = ["cargo", "run", "--quiet", "--release", "--bin", "workloads", "--"]
-    python = [sys.executable, "peer.py"]
-    cantus = Side("Cantus", cargo + options.names, threads)
-    peers = [
-        Side("PyTorch", python + options.names, threads),
-        Side(
-            "PyTorch, memory kept", python + options.names, threads | KEEP_FREED_MEMORY
-        ),
-    ]
-
-    for number in range(1, options.rounds + 1):
-        for side in [cantus, *peers]:
-            print(f"round {number} of {options.rounds}: {side.title}", file=sys.stderr)
-            side.run()
-    print_table(cantus, peers)
+    if options.scale is not None and options.scale < 2:
+        parser.error("--scale must be at least 2")
+    for given, known in (options.names, list(TARGETS)), (options.sides, list(SIDES)):
+        if unknown := [name for name in given or [] if name not in known]:
+            parser.error(f"{unknown[0]!r} is none of {', '.join(known)}")
+    options.out.mkdir(parents=True, exist_ok=True)
+    write(load(options.redraw) if options.redraw else measure(options), options.out)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,15 @@ Prints a line of JSON for each: {"name": "mlp-step", "seconds": 0.0031}.
 # mypy: allow-subclassing-any
 
 import argparse
+import functools
+import gc
+import itertools
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +27,23 @@ WARM_UPS = 3
 MIN_ITERATIONS = 10
 MIN_SECONDS = 1.0
 
-TINY = (16,)
-LARGE = (4096, 4096)
+LARGE = 4096
+GPT = {"vocabulary": 65, "context": 64, "layers": 4, "width": 128, "heads": 4}
+GPT2 = {"vocabulary": 50304, "context": 1024, "layers": 12, "width": 768, "heads": 12}
+# These measure the cost of each eager op, which compiling would remove.
+NEVER_COMPILED = ("tiny-chain", "tiny-read", "rnn-step")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How many times the usual elements a workload gets, and whether it is compiled."""
+
+    scale: int = 1
+    compiled: bool = False
+
+    def wrap(self, f: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        wrapped: Callable[..., Tensor] = torch.compile(f) if self.compiled else f
+        return wrapped
 
 
 class Block(nn.Module):
@@ -68,24 +88,25 @@ class Gpt(nn.Module):
         return functional.linear(self.norm(self.blocks(embedded)), self.tokens)
 
 
-def on_random(shape: tuple[int, ...], count: int, f: Callable[..., object]) -> Step:
-    inputs = [torch.randn(shape) for _ in range(count)]
-    return lambda: f(*inputs)
+def tiny_chain(setup: Setup) -> Step:
+    x, y = torch.randn(16), torch.randn(16)
+
+    def step() -> Tensor:
+        z = x
+        for _ in range(10_000 * setup.scale):
+            z = z + y
+        return z
+
+    return step
 
 
-def add_repeatedly(z: Tensor, y: Tensor) -> Tensor:
-    for _ in range(10_000):
-        z = z + y
-    return z
+def tiny_read(setup: Setup) -> Step:
+    x, y = torch.randn(16), torch.randn(16)
+    return lambda: [(x + y).sum().item() for _ in range(1_000 * setup.scale)]
 
 
-def read_repeatedly(x: Tensor, y: Tensor) -> None:
-    for _ in range(1_000):
-        (x + y).sum().item()
-
-
-def rnn_step() -> Step:
-    length, batch, width = 200, 8, 64
+def rnn_step(setup: Setup) -> Step:
+    length, batch, width = 200 * setup.scale, 8, 64
     w = nn.Parameter(torch.randn(width, width) / 8)
     u = nn.Parameter(torch.randn(width, width) / 8)
     xs = torch.randn(length, batch, width)
@@ -99,20 +120,39 @@ def rnn_step() -> Step:
     return step
 
 
-def training(model: nn.Module, x: Tensor, labels: Tensor) -> Step:
+def on_large(setup: Setup, count: int, f: Callable[..., Tensor]) -> Step:
+    inputs = [torch.randn(LARGE * setup.scale, LARGE) for _ in range(count)]
+    compute = setup.wrap(f)
+    return lambda: compute(*inputs)
+
+
+def matmul(setup: Setup, size: int, dtype: torch.dtype) -> Step:
+    a = torch.randn(size * setup.scale, size, dtype=dtype)
+    b = torch.randn(size, size, dtype=dtype)
+    compute = setup.wrap(torch.matmul)
+    return lambda: compute(a, b)
+
+
+def training(
+    setup: Setup, model: nn.Module, x: Tensor, labels: Tensor, bf16: bool = False
+) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
-    count = labels.numel()
+    loss = setup.wrap(
+        lambda: functional.cross_entropy(model(x).flatten(0, -2), labels.flatten())
+    )
 
     def step() -> None:
         optimizer.zero_grad()
-        scores = model(x).reshape(count, -1)
-        torch.autograd.backward(functional.cross_entropy(scores, labels.reshape(count)))
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=bf16):
+            value = loss()
+        value.backward()
         optimizer.step()
 
     return step
 
 
-def mlp_step() -> Step:
+def mlp_step(setup: Setup) -> Step:
+    batch = 128 * setup.scale
     model = nn.Sequential(
         nn.Linear(784, 512),
         nn.ReLU(),
@@ -120,7 +160,7 @@ def mlp_step() -> Step:
         nn.ReLU(),
         nn.Linear(256, 10),
     )
-    return training(model, torch.randn(128, 784), torch.randint(10, [128]))
+    return training(setup, model, torch.randn(batch, 784), torch.randint(10, [batch]))
 
 
 def conv_stage(inputs: int, outputs: int) -> nn.Module:
@@ -128,7 +168,8 @@ def conv_stage(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(convolution, nn.ReLU(), nn.MaxPool2d(2))
 
 
-def cnn_step() -> Step:
+def cnn_step(setup: Setup) -> Step:
+    batch = 64 * setup.scale
     model = nn.Sequential(
         conv_stage(1, 32),
         conv_stage(32, 64),
@@ -137,30 +178,35 @@ def cnn_step() -> Step:
         nn.ReLU(),
         nn.Linear(128, 10),
     )
-    return training(model, torch.randn(64, 1, 28, 28), torch.randint(10, [64]))
+    images = torch.randn(batch, 1, 28, 28)
+    return training(setup, model, images, torch.randint(10, [batch]))
 
 
-def gpt_step() -> Step:
-    vocabulary, context = 65, 64
-    model = Gpt(vocabulary, context, layers=4, width=128, heads=4)
-    ids, labels = (torch.randint(vocabulary, [12, context]) for _ in range(2))
-    return training(model, ids, labels)
+def tokens(size: dict[str, int], batch: int) -> Tensor:
+    return torch.randint(size["vocabulary"], [batch, size["context"]])
 
 
-WORKLOADS: dict[str, Callable[[], Step]] = {
-    "tiny-chain": lambda: on_random(TINY, 2, add_repeatedly),
-    "tiny-read": lambda: on_random(TINY, 2, read_repeatedly),
+def gpt_step(setup: Setup, size: dict[str, int], batch: int, bf16: bool) -> Step:
+    ids, labels = (tokens(size, batch * setup.scale) for _ in range(2))
+    return training(setup, Gpt(**size), ids, labels, bf16)
+
+
+WORKLOADS: dict[str, Callable[[Setup], Step]] = {
+    "tiny-chain": tiny_chain,
+    "tiny-read": tiny_read,
     "rnn-step": rnn_step,
-    "elementwise": lambda: on_random(
-        LARGE, 4, lambda a, b, c, d: (a * b + c).tanh() * d
-    ),
-    "softmax": lambda: on_random(LARGE, 1, lambda x: x.softmax(-1)),
-    "sum-rows": lambda: on_random(LARGE, 1, lambda x: x.sum(1)),
-    "sum-columns": lambda: on_random(LARGE, 1, lambda x: x.sum(0)),
-    "matmul": lambda: on_random((1024, 1024), 2, torch.matmul),
+    "elementwise": lambda s: on_large(s, 4, lambda a, b, c, d: (a * b + c).tanh() * d),
+    "softmax": lambda s: on_large(s, 1, lambda x: x.softmax(-1)),
+    "sum-rows": lambda s: on_large(s, 1, lambda x: x.sum(1)),
+    "sum-columns": lambda s: on_large(s, 1, lambda x: x.sum(0)),
+    "matmul": lambda s: matmul(s, 1024, torch.float32),
     "mlp-step": mlp_step,
     "cnn-step": cnn_step,
-    "gpt-step": gpt_step,
+    "gpt-step": lambda s: gpt_step(s, GPT, batch=12, bf16=False),
+}
+GPU_WORKLOADS: dict[str, Callable[[Setup], Step]] = {
+    "matmul-bf16": lambda s: matmul(s, 8192, torch.bfloat16),
+    "gpt2-step": lambda s: gpt_step(s, GPT2, batch=16, bf16=True),
 }
 
 
@@ -180,21 +226,65 @@ def median_seconds(step: Step, device: torch.device) -> float:
     return statistics.median(times)
 
 
+def peak_bytes(prepare: Callable[[], Step], steps: int, device: torch.device) -> int:
+    """The most that tensors hold at once, from making the inputs to the last step."""
+
+    def run() -> None:
+        step = prepare()
+        for _ in range(steps):
+            step()
+
+    gc.collect()
+    if device.type != "cpu":
+        before = torch.accelerator.memory_allocated(device)
+        torch.accelerator.reset_peak_memory_stats(device)
+        run()
+        return int(torch.accelerator.max_memory_allocated(device) - before)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(max(itertools.accumulate(event.nbytes() for event in events)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all")
-    parser.add_argument("--device", default="cpu", type=torch.device)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help="default: all")
+    add("--device", default="cpu", type=torch.device)
+    add("--compile", action="store_true", help="use torch.compile")
+    add("--scale", type=int, default=1, help="times the usual batch, rows or length")
+    add("--steps", type=int, help="run this many untimed, and print peak tensor memory")
+    add("--stdin", action="store_true", help="read the names, a line at a time")
     options = parser.parse_args()
-    for name in options.names:
-        if name not in WORKLOADS:
-            parser.error(f"unknown workload {name!r}; there are {', '.join(WORKLOADS)}")
-
+    if options.scale < 1 or (options.steps is not None and options.steps < 1):
+        parser.error("--scale and --steps must be at least 1")
+    setup = Setup(options.scale, options.compile)
+    known = WORKLOADS
     # A default device adds Python overhead to every op, so the CPU goes without.
     if options.device.type != "cpu":
         torch.set_default_device(options.device)
-    for name in options.names or WORKLOADS:
-        seconds = median_seconds(WORKLOADS[name](), options.device)
-        print(json.dumps({"name": name, "seconds": seconds}), flush=True)
+        known = WORKLOADS | GPU_WORKLOADS
+
+    names = map(str.strip, sys.stdin) if options.stdin else options.names or known
+    for name, repeats in itertools.groupby(names):
+        if name not in known:
+            parser.error(f"unknown workload {name!r}; there are {', '.join(known)}")
+        step = None
+        for _ in repeats:
+            result: dict[str, object]
+            if setup.compiled and name in NEVER_COMPILED:
+                result = {"skipped": "it measures the cost of each eager op"}
+            elif options.steps:
+                prepare = functools.partial(known[name], setup)
+                result = {"peak": peak_bytes(prepare, options.steps, options.device)}
+            else:
+                step = step or known[name](setup)
+                result = {"seconds": median_seconds(step, options.device)}
+            print(json.dumps({"name": name} | result), flush=True)
+        if setup.compiled:
+            # The workloads share code, which would be recompiled for dynamic shapes.
+            torch.compiler.reset()
 
 
 if __name__ == "__main__":

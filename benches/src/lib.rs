@@ -1,10 +1,12 @@
 //! The workloads that Cantus is timed on, written through its public API, and how they are timed.
 //!
-//! `peer.py` holds the same workloads in PyTorch, and `compare.py` runs the two side by side.
+//! `peer.py` holds the same workloads in PyTorch and `candle/` in candle. `compare.py` runs them side
+//! by side.
 
 mod models;
 mod timing;
 mod workloads;
 
-pub use timing::{Step, median_seconds};
-pub use workloads::{WORKLOADS, Workload};
+pub use models::{Gpt, GptSize, class_loss};
+pub use timing::{Step, median_seconds, peak_bytes};
+pub use workloads::{Cost, Listed, Prepared, WORKLOADS, Workload};

@@ -1,183 +1,136 @@
-//! The networks of the training workloads, sized and initialised like their PyTorch forms.
+//! The networks of the training workloads, with the layers and sizes of their PyTorch forms.
 
 use cantus::prelude::*;
 
-#[derive(Module)]
-pub struct Mlp {
-    first: nn::Linear,
-    second: nn::Linear,
-    out: nn::Linear,
+pub fn mlp(device: &Device) -> Result<nn::Sequential> {
+    Ok(nn::Sequential::new()
+        .then(nn::Linear::new(784, 512, device)?)
+        .then_fn(Tensor::relu)
+        .then(nn::Linear::new(512, 256, device)?)
+        .then_fn(Tensor::relu)
+        .then(nn::Linear::new(256, 10, device)?))
 }
 
-impl Mlp {
-    pub fn new(device: &Device) -> Result<Self> {
-        Ok(Self {
-            first: nn::Linear::new(784, 512, device)?,
-            second: nn::Linear::new(512, 256, device)?,
-            out: nn::Linear::new(256, 10, device)?,
-        })
-    }
+pub fn cnn(device: &Device) -> Result<nn::Sequential> {
+    let padded = || nn::ConvOptions::new().padding(1);
+    Ok(nn::Sequential::new()
+        .then(nn::Conv2d::new_with(1, 32, 3, padded(), device)?)
+        .then_fn(|x| x.relu().max_pool2d(2))
+        .then(nn::Conv2d::new_with(32, 64, 3, padded(), device)?)
+        .then_fn(|x| x.relu().max_pool2d(2).flatten(1, -1))
+        .then(nn::Linear::new(64 * 7 * 7, 128, device)?)
+        .then_fn(Tensor::relu)
+        .then(nn::Linear::new(128, 10, device)?))
 }
 
-impl Forward for Mlp {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        x.apply(&self.first).relu().apply(&self.second).relu().apply(&self.out)
-    }
+/// The mean cross-entropy of a model's scores, whose last axis is the classes.
+pub fn class_loss(model: &impl Forward, x: &Tensor, labels: &Tensor) -> Tensor {
+    model.forward(x).flatten(0, -2).cross_entropy(&labels.flatten(0, -1))
 }
 
-/// A 3×3 convolution, ReLU, and pooling that halves each side.
-#[derive(Module)]
-struct ConvStage {
-    weight: Param,
-    bias: Param,
-}
-
-impl ConvStage {
-    fn new(inputs: usize, outputs: usize, device: &Device) -> Result<Self> {
-        let bound = ((inputs * 9) as f64).sqrt().recip();
-        let uniform = |shape: &[usize]| Param::new(Tensor::uniform(shape, -bound..bound, device));
-        Ok(Self { weight: uniform(&[outputs, inputs, 3, 3])?, bias: uniform(&[outputs])? })
-    }
-}
-
-impl Forward for ConvStage {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        let options = Conv::new().bias(&self.bias.tensor()).padding(1);
-        x.conv2d_with(&self.weight.tensor(), options).relu().max_pool2d(2)
-    }
-}
-
-#[derive(Module)]
-pub struct Cnn {
-    first: ConvStage,
-    second: ConvStage,
-    hidden: nn::Linear,
-    out: nn::Linear,
-}
-
-impl Cnn {
-    const FEATURES: usize = 64 * 7 * 7;
-
-    pub fn new(device: &Device) -> Result<Self> {
-        Ok(Self {
-            first: ConvStage::new(1, 32, device)?,
-            second: ConvStage::new(32, 64, device)?,
-            hidden: nn::Linear::new(Self::FEATURES, 128, device)?,
-            out: nn::Linear::new(128, 10, device)?,
-        })
-    }
-}
-
-impl Forward for Cnn {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        let features = x.apply(&self.first).apply(&self.second).reshape((-1, Self::FEATURES));
-        features.apply(&self.hidden).relu().apply(&self.out)
-    }
-}
-
-#[derive(Module)]
-struct LayerNorm {
-    width: usize,
-    weight: Param,
-    bias: Param,
-}
-
-impl LayerNorm {
-    fn new(width: usize, device: &Device) -> Result<Self> {
-        Ok(Self {
-            width,
-            weight: Param::new(Tensor::ones(width, device))?,
-            bias: Param::new(Tensor::zeros(width, device))?,
-        })
-    }
-}
-
-impl Forward for LayerNorm {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        let options = Norm::new().weight(&self.weight.tensor()).bias(&self.bias.tensor());
-        x.layer_norm_with(self.width, options)
-    }
-}
-
+/// The dimensions of a [`Gpt`].
 #[derive(Clone, Copy)]
 pub struct GptSize {
-    pub vocabulary: usize,
-    pub context: usize,
-    pub layers: usize,
-    pub width: usize,
-    pub heads: usize,
+    pub(crate) vocabulary: usize,
+    pub(crate) context: usize,
+    pub(crate) layers: usize,
+    pub(crate) width: usize,
+    pub(crate) heads: usize,
 }
 
-#[derive(Module)]
+impl GptSize {
+    /// That of `gpt-step`.
+    pub const SMALL: Self = Self { vocabulary: 65, context: 64, layers: 4, width: 128, heads: 4 };
+    pub(crate) const GPT2: Self =
+        Self { vocabulary: 50304, context: 1024, layers: 12, width: 768, heads: 12 };
+    /// GPT-2's depth and head width, and so its ops, at a size that the CUDA test double can run.
+    pub(crate) const THIN_GPT2: Self =
+        Self { vocabulary: 256, context: 16, width: 128, heads: 2, ..Self::GPT2 };
+
+    /// Random tokens that fill the context.
+    pub fn tokens(&self, batch: usize, device: &Device) -> Tensor {
+        Tensor::randint([batch, self.context], 0..self.vocabulary, device)
+    }
+}
+
+#[derive(Module, Clone)]
 struct Block {
-    heads: usize,
-    attention_norm: LayerNorm,
-    qkv: nn::Linear,
-    merge: nn::Linear,
-    mlp_norm: LayerNorm,
-    up: nn::Linear,
-    down: nn::Linear,
+    attention: nn::Sequential,
+    mlp: nn::Sequential,
 }
 
 impl Block {
     fn new(GptSize { width, heads, .. }: GptSize, device: &Device) -> Result<Self> {
+        let causal = nn::AttentionOptions::new().causal(true);
         Ok(Self {
-            heads,
-            attention_norm: LayerNorm::new(width, device)?,
-            qkv: nn::Linear::new(width, 3 * width, device)?,
-            merge: nn::Linear::new(width, width, device)?,
-            mlp_norm: LayerNorm::new(width, device)?,
-            up: nn::Linear::new(width, 4 * width, device)?,
-            down: nn::Linear::new(4 * width, width, device)?,
-        })
-    }
-
-    fn attend(&self, x: &Tensor) -> Tensor {
-        Tensor::attempt(|| {
-            let [batch, time, width] = x.dims()?;
-            let [q, k, v] = x
-                .apply(&self.qkv)
-                .chunk(-1)
-                .map(|part| part.reshape((batch, time, self.heads, -1)).transpose(1, 2));
-            let heads = q.attention_with(&k, &v, Attention::new().causal(true));
-            Ok(heads.transpose(1, 2).reshape([batch, time, width]).apply(&self.merge))
+            attention: nn::Sequential::new()
+                .then(nn::LayerNorm::new(width, device)?)
+                .then(nn::MultiheadAttention::new_with(width, heads, causal, device)?),
+            mlp: nn::Sequential::new()
+                .then(nn::LayerNorm::new(width, device)?)
+                .then(nn::Linear::new(width, 4 * width, device)?)
+                .then_fn(Tensor::gelu)
+                .then(nn::Linear::new(4 * width, width, device)?),
         })
     }
 }
 
 impl Forward for Block {
     fn forward(&self, x: &Tensor) -> Tensor {
-        let x = x + self.attend(&x.apply(&self.attention_norm));
-        &x + x.apply(&self.mlp_norm).apply(&self.up).gelu().apply(&self.down)
+        let x = x + x.apply(&self.attention);
+        &x + x.apply(&self.mlp)
     }
 }
 
 /// A decoder whose output layer is its table of tokens.
-#[derive(Module)]
+#[derive(Module, Clone)]
 pub struct Gpt {
-    tokens: Param,
-    positions: Param,
+    tokens: nn::Embedding,
+    positions: nn::Embedding,
     blocks: Vec<Block>,
-    norm: LayerNorm,
+    norm: nn::LayerNorm,
 }
 
 impl Gpt {
+    /// One with random weights.
     pub fn new(size: GptSize, device: &Device) -> Result<Self> {
-        let table = |rows| Param::new(Tensor::randn([rows, size.width], device) * 0.02);
+        let table = |rows| -> Result<_> {
+            let table = nn::Embedding::new(rows, size.width, device)?;
+            table.weight.set(&Tensor::normal([rows, size.width], 0.0, 0.02, device))?;
+            Ok(table)
+        };
         Ok(Self {
             tokens: table(size.vocabulary)?,
             positions: table(size.context)?,
             blocks: (0..size.layers).map(|_| Block::new(size, device)).collect::<Result<_>>()?,
-            norm: LayerNorm::new(size.width, device)?,
+            norm: nn::LayerNorm::new(size.width, device)?,
         })
     }
 }
 
 impl Forward for Gpt {
     fn forward(&self, ids: &Tensor) -> Tensor {
-        let tokens = self.tokens.tensor();
-        let embedded = ids.embedding(&tokens) + self.positions.tensor();
-        let x = self.blocks.iter().fold(embedded, |x, block| block.forward(&x));
-        x.apply(&self.norm).matmul(&tokens.t())
+        let embedded = ids.apply(&self.tokens) + self.positions.weight.tensor();
+        let x = self.blocks.iter().fold(embedded, |x, block| x.apply(block));
+        x.apply(&self.norm).linear(&self.tokens.weight.tensor(), None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn size_of(model: impl Module) -> usize {
+        model.params().iter().map(|param| param.shape().iter().product::<usize>()).sum()
+    }
+
+    #[test]
+    fn the_models_have_as_many_parameters_as_in_pytorch() -> Result<()> {
+        let meta = Device::meta();
+        assert_eq!(size_of(mlp(&meta)?), 535_818);
+        assert_eq!(size_of(cnn(&meta)?), 421_642);
+        assert_eq!(size_of(Gpt::new(GptSize::SMALL, &meta)?), 809_856);
+        assert_eq!(size_of(Gpt::new(GptSize::GPT2, &meta)?), 124_475_904);
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Times an iteration from its first call until the device has finished all of its work.
+//! Measures an iteration from its first call until the device has finished all of its work.
 
 use std::time::{Duration, Instant};
 
@@ -27,6 +27,22 @@ pub fn median_seconds(step: &mut Step, device: &Device) -> Result<f64> {
     Ok((times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0)
 }
 
+/// The most that tensors hold at once, from the call of `prepare` to the last of its `steps`.
+pub fn peak_bytes(
+    prepare: impl FnOnce() -> Result<Step>,
+    steps: usize,
+    device: &Device,
+) -> Result<usize> {
+    device.synchronize()?;
+    device.reset_peak_memory();
+    let before = device.memory().in_use;
+    let mut step = prepare()?;
+    for _ in 0..steps {
+        time(&mut step, device)?;
+    }
+    Ok(device.memory().peak - before)
+}
+
 fn time(step: &mut Step, device: &Device) -> Result<Duration> {
     let start = Instant::now();
     let results = step()?;
@@ -48,6 +64,21 @@ mod tests {
         let x = Tensor::new([0i64, 5], &device);
         let mut step: Step = Box::new(move || Ok(vec![x.clone(), op(&x)]));
         median_seconds(&mut step, &device).unwrap_err().kind()
+    }
+
+    #[test]
+    fn the_peak_counts_inputs_and_results_but_nothing_older() -> Result<()> {
+        const MIB: usize = 1 << 20;
+        let device = Device::cpu(1);
+        let floats = |bytes: usize| Tensor::randn(bytes / 4, &device);
+        floats(64 * MIB).wait()?;
+        let _older = floats(16 * MIB);
+        let prepare = || {
+            let x = floats(MIB);
+            Ok(Box::new(move || Ok(vec![x.tanh()])) as Step)
+        };
+        assert_eq!(peak_bytes(prepare, 1, &device)?, 2 * MIB);
+        Ok(())
     }
 
     #[test]

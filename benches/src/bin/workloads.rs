@@ -1,8 +1,10 @@
 //! Times workloads, and prints a line of JSON for each: `{"name": "mlp-step", "seconds": 0.0031}`.
 
+use std::error::Error;
+use std::num::NonZero;
 use std::process::ExitCode;
 
-use benches::{WORKLOADS, Workload, median_seconds};
+use benches::{Cost, Listed, Prepared, WORKLOADS, Workload, median_seconds, peak_bytes};
 use cantus::Device;
 use clap::Parser;
 
@@ -13,7 +15,16 @@ struct Options {
     /// Where to run
     #[arg(long, default_value = "cpu:0")]
     device: Device,
-    /// The workloads to run [default: all]
+    /// How many times the usual batch, rows or length
+    #[arg(long, default_value = "1")]
+    scale: NonZero<u16>,
+    /// Run this many iterations untimed, and print the peak bytes of tensors and the buffers taken
+    #[arg(long)]
+    steps: Option<NonZero<usize>>,
+    /// Read the names a line at a time, and also print each one's elements, least FLOPs and bytes
+    #[arg(long, conflicts_with = "workloads")]
+    stdin: bool,
+    /// The workloads to run [default: all that are for the device]
     #[arg(value_name = "NAME", value_parser = find)]
     workloads: Vec<&'static Workload>,
 }
@@ -27,19 +38,51 @@ fn find(name: &str) -> Result<&'static Workload, String> {
     found.ok_or_else(|| format!("the workloads are {}", names()))
 }
 
-fn main() -> ExitCode {
-    let Options { device, mut workloads } = Options::parse();
-    if workloads.is_empty() {
-        workloads.extend(&WORKLOADS);
+impl Options {
+    fn suits(&self, workload: &Workload) -> bool {
+        workload.listed != Listed::OffCpu || !self.device.to_string().starts_with("cpu")
     }
-    for Workload { name, prepare } in workloads {
-        match prepare(&device).and_then(|mut step| median_seconds(&mut step, &device)) {
-            Ok(seconds) => println!(r#"{{"name": "{name}", "seconds": {seconds}}}"#),
-            Err(error) => {
-                eprintln!("error: {name}: {error}");
-                return ExitCode::FAILURE;
-            }
+
+    fn measure(&self, workload: &Workload) -> Result<String, Box<dyn Error>> {
+        let device = &self.device;
+        if !self.suits(workload) {
+            return Err(format!("it is for GPUs, not for {device}").into());
+        }
+        let prepare = || (workload.prepare)(device, self.scale.get().into());
+        if let Some(steps) = self.steps {
+            let before = device.memory().allocations;
+            let peak = peak_bytes(|| Ok(prepare()?.step), steps.get(), device)?;
+            let buffers = device.memory().allocations - before;
+            return Ok(format!(r#""peak": {peak}, "buffers": {buffers}"#));
+        }
+        let Prepared { mut step, cost: Cost { elements, flops, bytes } } = prepare()?;
+        let mut fields = format!(r#""seconds": {}"#, median_seconds(&mut step, device)?);
+        if self.stdin {
+            fields += &format!(r#", "elements": {elements}, "flops": {flops}, "bytes": {bytes}"#);
+        }
+        Ok(fields)
+    }
+
+    fn report(&self, workload: &Workload) -> Result<(), Box<dyn Error>> {
+        let name = workload.name;
+        let fields = self.measure(workload).map_err(|error| format!("{name}: {error}"))?;
+        println!(r#"{{"name": "{name}", {fields}}}"#);
+        Ok(())
+    }
+
+    fn run(&self) -> Result<(), Box<dyn Error>> {
+        if self.stdin {
+            std::io::stdin().lines().try_for_each(|line| self.report(find(line?.trim())?))
+        } else if self.workloads.is_empty() {
+            let listed = WORKLOADS.iter().filter(|workload| workload.listed != Listed::Nowhere);
+            listed.filter(|workload| self.suits(workload)).try_for_each(|one| self.report(one))
+        } else {
+            self.workloads.iter().try_for_each(|workload| self.report(workload))
         }
     }
-    ExitCode::SUCCESS
+}
+
+fn main() -> ExitCode {
+    let outcome = Options::parse().run().inspect_err(|error| eprintln!("error: {error}"));
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

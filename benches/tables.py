@@ -1,0 +1,95 @@
+"""Lays figures out as Markdown."""
+
+from collections.abc import Iterable
+
+from figures import SIDES, TARGETS, Figures, Row
+
+MIB = 2**20
+LIMIT_NAMES = {"flops": "FLOPs", "bytes": "bandwidth"}
+
+
+def table(titles: list[str], rows: Iterable[list[str]]) -> str:
+    head, *body = (f"| {' | '.join(cells)} |" for cells in [titles, *rows])
+    return "\n".join([head, "|---|" + "--:|" * (len(titles) - 1), *body])
+
+
+def number(value: float | None, factor: float = 1, unit: str = "") -> str:
+    """Three digits or more, with no exponent."""
+    if value is None:
+        return ""
+    value *= factor
+    decimals = sum(value < bound for bound in (99.95, 9.995, 0.09995))
+    return f"{value:,.{decimals}f}{unit}"
+
+
+def percentage(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def speed_cells(figures: Figures, row: Row) -> list[str]:
+    speed_up, target = row.speed_up("cantus"), TARGETS[row.name]
+    share = figures.share(row)
+    return [
+        f"`{row.name}`",
+        *(number(row.time(side), 1000) for side in figures.sides),
+        number(speed_up, unit="×"),
+        f"{target:g}×" + (", missed" if speed_up and speed_up < target else ""),
+        number(row.speed_up("cantus", over="compiled"), unit="×"),
+        f"{percentage(share[0])} of {LIMIT_NAMES[share[1]]}" if share else "",
+    ]
+
+
+def speed(figures: Figures) -> str:
+    titles = ["Workload", *(f"{SIDES[side]} (ms)" for side in figures.sides)]
+    titles += ["Speed-up", "Target", "Over compiled", "Share of limit"]
+    notes = [
+        f"{figures.processor}; threads: {figures.threads}; rounds: {figures.rounds}."
+    ]
+    if figures.limits:
+        flops, bandwidth = (figures.limit(kind) / 1e9 for kind in ("flops", "bytes"))
+        notes.append(
+            f"Limits: {flops:.0f} GFLOP/s, and {bandwidth:.1f} GB/s of reading."
+        )
+    for row in figures.rows:
+        notes += (
+            f"`{row.name}` is left out for {SIDES[side]}: {reason}."
+            for side, reason in row.skipped.items()
+        )
+        peaks = (
+            f"{SIDES[side]} {peak / MIB:.2f} MiB" for side, peak in row.peak.items()
+        )
+        if row.peak:
+            notes.append(f"Peak tensor memory of `{row.name}`: {', '.join(peaks)}.")
+    cells = (speed_cells(figures, row) for row in figures.rows)
+    return "\n".join([table(titles, cells), "", *notes])
+
+
+def growth_cells(figures: Figures, small: Row, large: Row) -> list[str]:
+    def pair(values: list[float | None], factor: float) -> str:
+        per_element = (
+            number(value, factor / row.cost["elements"])
+            for value, row in zip(values, (small, large))
+        )
+        return " → ".join(per_element) if all(values) else ""
+
+    return [
+        f"`{small.name}`",
+        f"{small.cost['elements']:,}",
+        *(pair([small.time(side), large.time(side)], 1e9) for side in figures.sides),
+        *(pair([small.peak.get(s), large.peak.get(s)], 1) for s in figures.sides),
+    ]
+
+
+def growth(figures: Figures) -> str:
+    titles = ["Workload", "Elements"]
+    titles += (
+        f"{SIDES[s]} ({unit})" for unit in ("ns", "bytes") for s in figures.sides
+    )
+    pairs = zip(figures.rows[::2], figures.rows[1::2])
+    note = (
+        "Time and peak tensor memory per element, at the usual size → "
+        f"at {figures.rows[1].scale} times the elements."
+    )
+    return (
+        f"{table(titles, (growth_cells(figures, *pair) for pair in pairs))}\n\n{note}"
+    )
