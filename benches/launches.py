@@ -9,7 +9,7 @@ buffers hold at once: inputs, parameters, optimizer state, activations, gradient
 workspaces, without the allocator's cache. It is not traffic, which the double cannot see.
 
 The double is far too slow for `gpt2-step`. `gpt2-thin-step` has the same layers, head
-width and autocast, with width 128, 256 words and 2 sequences of 16 tokens. Kernels that
+width and autocast, with width 128, 256 words and 2 sequences of 64 tokens. Kernels that
 are chosen or split by size may launch a different number of times at full size.
 """
 

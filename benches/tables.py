@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from figures import SIDES, TARGETS, Figures, Row
 
-MIB = 2**20
 LIMIT_NAMES = {"flops": "FLOPs", "bytes": "bandwidth"}
 
 
@@ -55,9 +54,7 @@ def speed(figures: Figures) -> str:
             f"`{row.name}` is left out for {SIDES[side]}: {reason}."
             for side, reason in row.skipped.items()
         )
-        peaks = (
-            f"{SIDES[side]} {peak / MIB:.2f} MiB" for side, peak in row.peak.items()
-        )
+        peaks = (f"{SIDES[side]} {peak:,} bytes" for side, peak in row.peak.items())
         if row.peak:
             notes.append(f"Peak tensor memory of `{row.name}`: {', '.join(peaks)}.")
     cells = (speed_cells(figures, row) for row in figures.rows)

@@ -44,8 +44,9 @@ impl GptSize {
     pub(crate) const GPT2: Self =
         Self { vocabulary: 50304, context: 1024, layers: 12, width: 768, heads: 12 };
     /// GPT-2's depth and head width, and so its ops, at a size that the CUDA test double can run.
+    /// A shorter context would keep attention from cuDNN.
     pub(crate) const THIN_GPT2: Self =
-        Self { vocabulary: 256, context: 16, width: 128, heads: 2, ..Self::GPT2 };
+        Self { vocabulary: 256, context: 64, width: 128, heads: 2, ..Self::GPT2 };
 
     /// Random tokens that fill the context.
     pub fn tokens(&self, batch: usize, device: &Device) -> Tensor {
