@@ -247,15 +247,26 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    /// Takes this process's turn in a commit of all ranks that it could not queue, which skips it on all.
+    pub fn refuse(cause: &Error, device: Device) -> Option<Self> {
+        let ranks = Ranks::commit_together(Ranks::agreeing)?;
+        let own = Array::failed(&[0], DType::Bool, device, cause).ok()?;
+        let parts = vec![ranks.verdict(vec![own], device).ok()?];
+        Some(Self { parts, reported: Arc::default(), spans_ranks: true })
+    }
+
     /// Waits for the commit, and fails with the cause if it was skipped and nobody has been told.
     pub fn report(&self) -> Result<()> {
         waiting::check_may_wait()?;
-        match first_failure(&self.parts) {
-            Err(error) if !self.reported.swap(true, Ordering::Relaxed) || self.spans_ranks => {
-                Err(error)
-            }
-            _ => Ok(()),
+        let Err(error) = first_failure(&self.parts) else { return Ok(()) };
+        let is_known = self.reported.load(Ordering::Relaxed);
+        for part in self.parts.iter().filter(|_| !is_known) {
+            // Each device notes its skipped commit before it fills its part.
+            let _ = part.slot.wait();
+            part.device().skipped().dismiss_earlier(&error, &self.reported);
         }
+        let is_news = !self.reported.swap(true, Ordering::Relaxed);
+        if is_news || self.spans_ranks { Err(error) } else { Ok(()) }
     }
 }
 
@@ -275,9 +286,20 @@ impl Skipped {
         }
     }
 
-    pub fn take_unreported(&self) -> Option<Error> {
+    /// One failure can skip many commits, such as those of running statistics, and is reported once.
+    fn dismiss_earlier(&self, cause: &Error, than: &Arc<AtomicBool>) {
         let list = self.0.lock();
-        let first = list.iter().find(|(_, reported)| !reported.swap(true, Ordering::Relaxed));
-        first.map(|(error, _)| error.clone())
+        let earlier = list.iter().take_while(|(_, reported)| !Arc::ptr_eq(reported, than));
+        earlier
+            .filter(|(error, _)| error.has_cause_of(cause))
+            .for_each(|(_, reported)| reported.store(true, Ordering::Relaxed));
+    }
+
+    pub fn take_unreported(&self) -> Option<Error> {
+        let unreported =
+            |(_, reported): &&(Error, Arc<AtomicBool>)| !reported.swap(true, Ordering::Relaxed);
+        let error = self.0.lock().iter().find(unreported)?.0.clone();
+        self.dismiss_earlier(&error, &Arc::default());
+        Some(error)
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt::{self, Write};
 use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::sched::Failure;
 use crate::{Call, DType, Device};
@@ -45,6 +46,8 @@ struct Details {
     kind: ErrorKind,
     message: String,
     origin: Option<Origin>,
+    /// Stays the same when the error is passed on with more detail.
+    serial: u64,
 }
 
 #[derive(Clone)]
@@ -57,7 +60,9 @@ impl Error {
     /// An error of your own, for a custom op or a failed tensor.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), origin: None }))
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+        Self(Arc::new(Details { kind, message: message.into(), origin: None, serial }))
     }
 
     /// What sort of thing went wrong.
@@ -108,6 +113,10 @@ impl Error {
         }
         details.origin = Some(Origin { call, operands: text });
         self
+    }
+
+    pub(crate) fn has_cause_of(&self, other: &Self) -> bool {
+        self.0.serial == other.0.serial
     }
 
     /// The same error, with `prefix` before its message.

@@ -15,6 +15,9 @@ use ureq::{Agent, RequestBuilder};
 
 use crate::Outcome;
 
+/// Only the whole of a body can be given a time limit.
+const LONGEST_DOWNLOAD: Duration = Duration::from_secs(3600);
+
 pub const HELP: &str = "A named model is downloaded once, into Hugging Face's cache. HF_HOME, \
     HF_HUB_CACHE, HF_HUB_OFFLINE, HF_HUB_ETAG_TIMEOUT, HF_ENDPOINT and HF_TOKEN have their usual \
     meanings.";
@@ -125,6 +128,8 @@ impl Repository {
             .tls_config(tls.build())
             .proxy(ureq::Proxy::try_from_env().filter(|_| !is_local))
             .timeout_connect(Some(self.patience))
+            .timeout_recv_response(Some(self.patience))
+            .timeout_recv_body(Some(LONGEST_DOWNLOAD))
             .redirect_auth_headers(RedirectAuthHeaders::SameHost);
         config.build().into()
     }

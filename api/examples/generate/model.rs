@@ -88,9 +88,14 @@ impl Gpt2 {
                 misfit(format!("{blocks} blocks, and `n_layer` is {}", config.n_layer)).into()
             );
         }
-        let model = Self::new(config, device)?;
-        io::load_module(&state, &model).map_err(|error| misfit(error.to_string()))?;
-        Ok(model)
+        let loaded = |device: &Device| -> Outcome<Self> {
+            let model = Self::new(config, device)?;
+            io::load_module(&state, &model).map_err(|error| misfit(error.to_string()))?;
+            Ok(model)
+        };
+        // First without data, so that a wrong size in the configuration takes no memory.
+        loaded(&Device::meta())?;
+        loaded(device)
     }
 
     /// An empty cache for each block, with room for `length` tokens.

@@ -156,7 +156,8 @@ impl<D: Dataset> Loader<D> {
 }
 
 /// Its state is its position and seed. It fits a loader of any rank, with any number of ranks and
-/// workers, that has the same number of examples, batch size, `shuffle` and `drop_last`.
+/// workers, that has the same number of examples, batch size, `shuffle` and `drop_last`. The exception is
+/// a position at a last batch with fewer examples than the new ranks, which is refused.
 impl<D: Dataset> Stateful for Loader<D> {
     fn state(&self) -> Result<State> {
         let (Position { epoch, batch }, order) = (self.position(), self.order);

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::AddAssign;
 
 use cantus_autograd::LeafId;
-use cantus_runtime::error;
+use cantus_runtime::{ensure, error};
 
 pub use size::GradNorm;
 
@@ -61,6 +61,8 @@ pub struct Gradients {
     by_leaf: BTreeMap<LeafId, Tensor>,
     /// For a gradient that only repeats another replica's, whose that is.
     repeats: BTreeMap<LeafId, LeafId>,
+    /// For a gradient that is a sum over replicas, how often it has been changed by itself since.
+    edits: BTreeMap<LeafId, usize>,
     /// Once a loss scaler has unscaled them: whether all were finite, which a step depends on.
     finite: Option<Tensor>,
     /// Whether they are sums over several processes, which then take a step together or not at all.
@@ -92,7 +94,11 @@ impl Gradients {
     /// Sets the gradient of `leaf`, and returns the one that it had.
     #[track_caller]
     pub fn insert(&mut self, leaf: &impl HasGrad, gradient: Tensor) -> Result<Option<Tensor>> {
-        op("insert", [], |[]| Ok(self.by_leaf.insert(leaf.grad_id()?.0, gradient)))
+        op("insert", [], |[]| {
+            let id = leaf.grad_id()?.0;
+            self.edits.entry(id).and_modify(|count| *count += 1);
+            Ok(self.by_leaf.insert(id, gradient))
+        })
     }
 
     /// Every gradient, in the order in which the parameters were made.
@@ -124,6 +130,7 @@ impl Gradients {
 
     pub(crate) fn insert_replica(&mut self, id: LeafId, first: LeafId, gradient: Tensor) {
         self.by_leaf.insert(id, gradient);
+        self.edits.insert(id, 0);
         self.repeats.extend((id != first).then_some((id, first)));
     }
 
@@ -131,9 +138,26 @@ impl Gradients {
         self.finite.as_ref()
     }
 
-    /// Whether each parameter's replicas are all among `updated`, or none is.
+    /// Whether each parameter's replicas are all among `updated` and were edited alike, or none is there.
     pub(crate) fn keeps_replicas_alike(&self, updated: &HashSet<LeafId>) -> bool {
-        self.repeats.iter().all(|(id, first)| updated.contains(id) == updated.contains(first))
+        let treatment = |id| updated.contains(id).then(|| self.edits_of(id));
+        self.repeats.iter().all(|(id, first)| treatment(id) == treatment(first))
+    }
+
+    /// A gradient that is no sum over replicas counts as one edit when it is added to such a sum.
+    fn edits_of(&self, id: &LeafId) -> usize {
+        self.edits.get(id).copied().unwrap_or(self.by_leaf.contains_key(id).into())
+    }
+
+    /// Fails if a number that is computed from all gradients could differ between ranks.
+    fn check_same_on_all_ranks(&self) -> Result<()> {
+        ensure!(
+            !self.spans_ranks || self.by_leaf.keys().all(|id| self.edits.contains_key(id)),
+            Argument,
+            "each rank has its own gradient of a leaf outside the wrapped module, so the ranks \
+             would drift apart; move that parameter into the module, or detach it"
+        );
+        Ok(())
     }
 }
 
@@ -141,6 +165,8 @@ impl Gradients {
 impl AddAssign for Gradients {
     #[track_caller]
     fn add_assign(&mut self, other: Self) {
+        let summed = self.edits.keys().chain(other.edits.keys());
+        self.edits = summed.map(|id| (*id, self.edits_of(id) + other.edits_of(id))).collect();
         self.repeats.extend(other.repeats);
         self.spans_ranks |= other.spans_ranks;
         self.finite = match (self.finite.take(), other.finite) {
@@ -161,6 +187,7 @@ impl AddAssign for Gradients {
 impl Tree for Gradients {
     fn map_tensors(&self, f: &mut dyn FnMut(&Tensor) -> Tensor) -> Self {
         let by_leaf = self.by_leaf.iter().map(|(&id, gradient)| (id, f(gradient))).collect();
-        Self { by_leaf, repeats: self.repeats.clone(), finite: self.finite.clone(), ..*self }
+        let (repeats, edits) = (self.repeats.clone(), self.edits.clone());
+        Self { by_leaf, repeats, edits, finite: self.finite.clone(), ..*self }
     }
 }

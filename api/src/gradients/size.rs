@@ -55,6 +55,7 @@ impl Gradients {
     pub fn clip_norm(&mut self, limit: f64) -> Result<GradNorm> {
         serve("clip_norm", &[], || {
             ensure!(limit >= 0.0, Argument, "the limit cannot be {limit}");
+            self.check_same_on_all_ranks()?;
             let norm = self.norm();
             self.multiply(&(limit / (&norm + 1e-6)).clamp_max(1.0))?;
             Ok(GradNorm(norm))
@@ -98,6 +99,7 @@ impl Gradients {
                 "unscaled f16 gradients would vanish again; keep parameters in f32, and use `autocast`"
             );
         }
+        self.check_same_on_all_ranks()?;
         self.multiply(inverse)?;
         // One infinity or NaN spoils a sum, so the elements need no test of their own.
         let total = self.total(|gradient| match gradient.dtype().is_complex() {

@@ -107,6 +107,7 @@ impl<'a> Matching<'a> {
     pub fn add(&mut self, prefix: &str, module: &(impl Module + ?Sized)) -> Result<()> {
         let mut left: BTreeSet<&str> =
             self.stored.names().into_iter().filter(|name| name.starts_with(prefix)).collect();
+        let earlier = self.found.len();
         for mut cell in cells_of(module)? {
             cell.names.iter_mut().for_each(|name| name.insert_str(0, prefix));
             let first = cell.names[0].clone();
@@ -114,9 +115,16 @@ impl<'a> Matching<'a> {
             for name in &cell.names {
                 self.misfits.extend(self.check_fit(name, cell.first()).err());
             }
-            match cell.names.is_empty() {
-                true => self.unmatched.missing.push(first),
-                false => self.found.push(cell),
+            // Two models of a checkpoint may share a parameter.
+            let origin = cell.first().origin();
+            match self.found[..earlier].iter_mut().find(|own| own.first().origin() == origin) {
+                _ if cell.names.is_empty() => self.unmatched.missing.push(first),
+                Some(own) => {
+                    cell.replicas.retain(|new| own.replicas.iter().all(|old| old.id() != new.id()));
+                    own.names.append(&mut cell.names);
+                    own.replicas.append(&mut cell.replicas);
+                }
+                None => self.found.push(cell),
             }
         }
         self.unmatched.unexpected.extend(left.into_iter().map(str::to_owned));

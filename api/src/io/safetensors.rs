@@ -26,6 +26,24 @@ const METADATA: &str = "__metadata__";
 /// The format's own limit.
 const MAX_HEADER: usize = 100_000_000;
 
+/// A parsed value takes many times the memory of its text. A tensor has about ten.
+const MAX_VALUES: usize = 1 << 20;
+
+/// Fails if parsing `json` would make too many values.
+pub(super) fn check_values(json: &[u8]) -> Result<()> {
+    let (mut values, mut in_text, mut bytes) = (0, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => in_text = !in_text,
+            b',' | b'[' | b'{' if !in_text => values += 1,
+            _ => {}
+        }
+    }
+    ensure!(values <= MAX_VALUES, Format, "its JSON has over {MAX_VALUES} values");
+    Ok(())
+}
+
 /// The format's name for `dtype`.
 pub(super) fn tag(dtype: DType) -> Result<String> {
     ensure!(dtype != DType::C128, DType, "safetensors has no c128; cast it, or use `save_npz`");
@@ -69,6 +87,7 @@ pub(super) fn parse(file: &[u8]) -> Result<(Entries, Metadata)> {
     );
     let (header, data) = rest.split_at(length as usize);
     ensure!(header.len() <= MAX_HEADER, Format, "its header is over {MAX_HEADER} bytes");
+    check_values(header)?;
     let Object(mut fields) = serde_json::from_slice(header)
         .map_err(|cause| error!(Format, "its safetensors header is invalid: {cause}"))?;
     let metadata: Option<Metadata> =
@@ -154,6 +173,7 @@ impl<'a> Contents<'a> {
         let mut text = format!("{{{}}}", fields.join(",")).into_bytes();
         text.resize(text.len().next_multiple_of(8), b' ');
         ensure!(text.len() <= MAX_HEADER, Argument, "its header would be over {MAX_HEADER} bytes");
+        check_values(&text).map_err(|cause| cause.prefixed("it needs more shards: "))?;
         Ok([&(text.len() as u64).to_le_bytes(), &text[..]].concat())
     }
 

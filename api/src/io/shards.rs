@@ -69,6 +69,7 @@ fn stem_of(shard: &str) -> Option<&str> {
 
 /// The names of the tensors that an index puts in each shard.
 pub(super) fn parse_index(file: &[u8]) -> Result<BTreeMap<String, Vec<String>>> {
+    super::safetensors::check_values(file)?;
     let index: Value = serde_json::from_slice(detect::without_mark(file))
         .map_err(|cause| error!(Format, "it is not a valid JSON index: {cause}"))?;
     let Some(weight_map) = index["weight_map"].as_object() else {

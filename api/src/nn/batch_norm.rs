@@ -83,9 +83,7 @@ impl Forward for BatchNorm {
         composed("batch_norm", [x], |[x]| {
             check_channels(x.shape(), self.channels)?;
             let options = for_op(&self.weight, &self.bias, Some(self.eps));
-            let (Some(mean), Some(variance), Some(batches)) =
-                (&self.running_mean, &self.running_var, &self.num_batches_tracked)
-            else {
+            let (Some(mean), Some(variance)) = (&self.running_mean, &self.running_var) else {
                 let unused = Tensor::zeros(self.channels, x.beside(x.dtype()));
                 let [y, ..] = x.batch_norm_train_with(&unused, &unused, options);
                 return Ok(y);
@@ -98,15 +96,23 @@ impl Forward for BatchNorm {
             // count, which is on the device.
             let options = options.momentum(self.momentum.unwrap_or(1.0));
             let [y, mut new @ ..] = x.batch_norm_train_with(&old[0], &old[1], options);
-            let count = batches.tensor() + 1;
+            let count = self.num_batches_tracked.as_ref().map(|cell| (cell, cell.tensor() + 1));
             if self.momentum.is_none() {
+                let Some((_, count)) = &count else {
+                    cantus_runtime::bail!(
+                        Argument,
+                        "without a momentum, batch norm needs `num_batches_tracked`"
+                    )
+                };
                 for (new, old) in new.iter_mut().zip(&old) {
                     let wide = old.valid()?.to_wide()?;
-                    *new = ((&*new - &wide) / &count + wide).cast(old.dtype()?);
+                    *new = ((&*new - &wide) / count + wide).cast(old.dtype()?);
                 }
             }
             drop(old);
-            Param::update_all(&[(mean, &new[0]), (variance, &new[1]), (batches, &count)])?;
+            let mut updates = vec![(mean, &new[0]), (variance, &new[1])];
+            updates.extend(count.iter().map(|(cell, count)| (*cell, count)));
+            Param::update_all(&updates)?;
             Ok(y)
         })
     }

@@ -9,7 +9,7 @@ use cantus_runtime::{Verdict, ensure};
 use super::entry::{Entry, count_step};
 use super::rule::{Rule, Settings, check_size};
 use crate::tensor::serve;
-use crate::{Gradients, Param, Result};
+use crate::{Device, Gradients, Param, Result};
 
 /// How many steps may be queued before the verdict of the first is awaited.
 pub(super) const STEPS_AHEAD: usize = 2;
@@ -100,12 +100,21 @@ impl<R: Rule> Engine<R> {
             return Ok(());
         }
         let earlier = self.pending.pop_front().flatten();
+        let mut refusal = None;
         let queued = serve("step", &[], || {
             earlier.map_or(Ok(()), |verdict| verdict.report())?;
-            self.queue(gradients)
+            // The other ranks may have queued their part, and wait to hear of this one.
+            self.queue(gradients).inspect_err(|cause| {
+                refusal = gradients.spans_ranks.then(|| Verdict::refuse(cause, Device::cpu(0).0));
+            })
         });
-        self.pending.push_back(queued.as_ref().ok().cloned());
+        self.pending.push_back(queued.as_ref().ok().cloned().or(refusal.flatten()));
         queued.map(drop)
+    }
+
+    /// Waits for the steps that are under way, and drops their failures.
+    pub(super) fn forget_pending(&mut self) {
+        self.pending.iter_mut().filter_map(Option::take).for_each(|verdict| drop(verdict.report()));
     }
 
     fn queue(&mut self, gradients: &Gradients) -> Result<Verdict> {
@@ -125,7 +134,8 @@ impl<R: Rule> Engine<R> {
             gradients.keeps_replicas_alike(&updated),
             Argument,
             "this step would change some replicas of a parameter and not others; give the optimizer \
-             `DataParallel::params`, and freeze parameters before `backward`"
+             `DataParallel::params`, freeze parameters before `backward`, and edit the gradients of all \
+             replicas or of none"
         );
         ensure!(
             all_frozen || !updated.is_empty(),

@@ -75,6 +75,7 @@ impl<R: Rule> Engine<R> {
         saved.finish(R::NAME)?;
         let entries = self.restored(&progress)?;
         Ok(Box::new(move || {
+            self.forget_pending();
             self.entries = entries;
             (self.lr, self.factor) = lr.zip(factor).unwrap_or((self.lr, self.factor));
         }))

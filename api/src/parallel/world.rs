@@ -25,8 +25,9 @@ use crate::{Device, Result, Tensor, gpu};
 /// # Ok::<(), cantus::Error>(())
 /// ```
 ///
-/// All ranks must call the same collectives in the same order, with tensors of one shape and dtype. If
-/// one rank's tensor has failed, that collective fails on all. If the ranks are out of step, or one does
+/// All ranks must call the same collectives in the same order, with tensors of one shape and dtype, on
+/// GPUs or on CPUs alike. If a tensor that it needs has failed, that collective fails on all.
+/// If the ranks are out of step, or one does
 /// not answer [in time](Self::set_timeout), that collective and all later ones fail.
 #[derive(Clone, Copy)]
 pub struct World(pub(super) Option<&'static Ranks>);

@@ -131,3 +131,32 @@ fn ragged_data_and_wrong_element_types_are_refused() {
     );
     assert_eq!(Tensor::from([1f32]).to_vec::<f64>().unwrap_err().kind(), ErrorKind::DType);
 }
+
+#[test]
+fn one_failure_that_skips_many_updates_is_reported_once() {
+    let device = crate::fixtures::own_device();
+    let norms = [(); 3].map(|()| nn::BatchNorm::new(2, &device).unwrap());
+    let mut optimizer = optim::Sgd::new(norms.params(), 0.1);
+    let gradients = |row: i64| {
+        let x = Tensor::randn([2, 2], &device).index_select(0, &Tensor::new([0, row], &device));
+        norms.iter().fold(x, |x, norm| norm.forward(&x)).sum_all().backward().unwrap()
+    };
+    let failures = [9, 1, 1, 1].map(|row| optimizer.step(&gradients(row)).is_err());
+    assert_eq!(failures, [false, false, true, false]);
+    device.synchronize().unwrap();
+    drop(gradients(9));
+    assert_eq!([(); 2].map(|()| device.synchronize().is_err()), [true, false]);
+}
+
+#[test]
+fn batch_norm_needs_no_count_of_batches_to_use_its_statistics() {
+    let cpu = Device::cpu(0);
+    let mut norm = nn::BatchNorm::new(1, &cpu).unwrap();
+    norm.num_batches_tracked = None;
+    let x = Tensor::new([[9f32], [11.0]], &cpu);
+    drop(norm.forward(&x));
+    norm.set_training(false);
+    // The running mean is now 1, and the variance 1.1.
+    let first = norm.forward(&x).at((0, 0)).item::<f32>().unwrap();
+    assert!((first - 8.0 / 1.1f32.sqrt()).abs() < 1e-4, "{first}");
+}

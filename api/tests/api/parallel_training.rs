@@ -122,3 +122,24 @@ fn a_checkpoint_resumes_on_another_number_of_replicas() {
         assert!(count != 2 || weights(model.module()) == weights(expected));
     }
 }
+
+#[test]
+fn a_step_refuses_gradients_that_were_edited_for_some_replicas_only() {
+    let cpu = Device::cpu(0);
+    let model = DataParallel::new(Mlp::new(&cpu), &devices(2)).unwrap();
+    let mut optimizer = optim::Sgd::new(model.params(), 0.5);
+    let (_, summed) = model.backward(batch(6, 1, &cpu).each_ref(), Mlp::loss).unwrap();
+    let edits: [fn(&mut Gradients, &Param); 2] = [
+        |gradients, param| *gradients += param.tensor().square().sum_all().backward().unwrap(),
+        |gradients, param| drop(gradients.insert(param, gradients.wrt(param) * 2.0).unwrap()),
+    ];
+    for edit in edits {
+        let (mut gradients, mut replicas) = (summed.clone(), model.replicas());
+        edit(&mut gradients, &replicas.next().unwrap().out.weight);
+        let error = optimizer.step(&gradients).unwrap_err();
+        assert!(error.to_string().contains("some replicas"), "{error}");
+        edit(&mut gradients, &replicas.next().unwrap().out.weight);
+        optimizer.step(&gradients).unwrap();
+        assert!(model.replicas().all(|replica| weights(replica) == weights(model.module())));
+    }
+}

@@ -5,10 +5,11 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
+use std::time::{Duration, Instant};
 
 use cantus_runtime::{Memory, Result, ensure};
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use super::{call, load};
 
@@ -108,7 +109,9 @@ impl Context {
     /// [`enter`](Self::enter), for a call that may wait for running kernels while it keeps other threads
     /// from launching theirs.
     pub(super) fn enter_heavily<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let _none_half_launched = LAUNCHING_TOGETHER.read();
+        let deadline = *LAUNCH_DEADLINE.lock();
+        let _none_half_launched =
+            LAUNCHING_TOGETHER.try_read_until(deadline.unwrap_or_else(Instant::now));
         self.enter(body)
     }
 
@@ -154,11 +157,15 @@ impl Context {
 }
 
 static LAUNCHING_TOGETHER: RwLock<()> = RwLock::new(());
+/// A launch that takes longer is stuck, and must not keep the GPUs from all else.
+static LAUNCH_DEADLINE: Mutex<Option<Instant>> = Mutex::new(None);
+const LONGEST_LAUNCH: Duration = Duration::from_secs(5);
 
 /// Runs `launch`, whose kernels on several GPUs wait for each other. Freeing memory between two of
 /// those launches would wait for the first kernel and hold up the second, for ever.
 pub fn launch_together<T>(launch: impl FnOnce() -> T) -> T {
-    let _alone = LAUNCHING_TOGETHER.write();
+    *LAUNCH_DEADLINE.lock() = Some(Instant::now() + LONGEST_LAUNCH);
+    let _alone = LAUNCHING_TOGETHER.try_write_for(LONGEST_LAUNCH);
     launch()
 }
 

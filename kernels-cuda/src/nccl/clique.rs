@@ -21,6 +21,9 @@ struct Member {
 pub struct Clique {
     nccl: &'static Nccl,
     members: Vec<Member>,
+    /// The rank of the first member, and how many there are in all processes.
+    first: usize,
+    size: usize,
 }
 
 // SAFETY: the driver synchronises calls on a stream, and NCCL lets any thread abort a communicator.
@@ -35,7 +38,7 @@ impl Clique {
         let result =
             unsafe { (nccl.init_all)(comms.as_mut_ptr(), comms.len() as c_int, ordinals.as_ptr()) };
         nccl.check("start", result)?;
-        Self::checked(nccl, contexts, comms, 0, contexts.len())
+        Self::of(nccl, contexts, comms, 0, contexts.len())
     }
 
     /// One GPU in each process.
@@ -49,7 +52,7 @@ impl Clique {
         let (mut comm, size, rank) = (Comm(0), place.size as c_int, place.rank as c_int);
         // SAFETY: it writes one handle, for the GPU whose context is current.
         nccl.check("start", unsafe { (nccl.init_rank)(&mut comm, size, id, rank) })?;
-        Self::checked(nccl, &[context], vec![comm], place.rank, place.size)
+        Self::of(nccl, &[context], vec![comm], place.rank, place.size)
     }
 
     /// Runs a collective.
@@ -103,8 +106,7 @@ impl Clique {
         }
     }
 
-    /// The members from rank `first` on, of `size` in all, once they have added up their numbers.
-    fn checked(
+    fn of(
         nccl: &'static Nccl,
         contexts: &[Context],
         comms: Vec<Comm>,
@@ -114,15 +116,14 @@ impl Clique {
         let member =
             |(&context, comm)| Ok(Member { context, stream: Stream::new(&context)?, comm });
         let members = contexts.iter().zip(comms).map(member).collect::<Result<_>>()?;
-        let clique = Self { nccl, members };
-        // SAFETY: a clique that fails is dropped.
-        clique.check(first, size).inspect_err(|_| unsafe { clique.abort() })?;
-        Ok(clique)
+        Ok(Self { nccl, members, first, size })
     }
 
-    /// Faulty links between GPUs tend to give wrong sums rather than errors. After one, the few bytes
+    /// Has the members add up their numbers. Faulty
+    /// links between GPUs tend to give wrong sums rather than errors. After one, the few bytes
     /// used here are left to whatever may still write them.
-    fn check(&self, first: usize, size: usize) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
+        let Self { first, size, .. } = *self;
         const COUNT: usize = 64;
         const BYTES: usize = size_of::<[i64; COUNT]>();
         let numbers =

@@ -79,7 +79,7 @@ impl Provider for Groups {
         let id = ticket.try_into().map_err(|_| error!(Device, "rank 0 sent no NCCL identifier"))?;
         let nccl = nccl()?;
         // A rank that fails at once waits for the others to give up, and must not time out first.
-        start(timeout() / 2, move || Clique::across(nccl, context, place, UniqueId(id)))
+        start(timeout() / 4, move || Clique::across(nccl, context, place, UniqueId(id)))
     }
 }
 
@@ -89,7 +89,10 @@ fn start(
 ) -> Result<Arc<dyn Library>> {
     let clique = THREAD.run(limit, make);
     note_new_library();
-    Ok(Arc::new(Group { clique: Arc::new(clique?), failure: OnceLock::new() }))
+    let group = Group { clique: Arc::new(clique?), failure: OnceLock::new() };
+    let clique = group.clique.clone();
+    THREAD.run(limit, move || clique.check()).inspect_err(|error| group.give_up(error))?;
+    Ok(Arc::new(group))
 }
 
 struct Group {
@@ -113,13 +116,16 @@ impl Library for Group {
                 }
             }
         });
-        if let Err(error) = &outcome
-            && self.failure.set(error.clone()).is_ok()
-        {
+        outcome.inspect_err(|error| self.give_up(error))
+    }
+}
+
+impl Group {
+    fn give_up(&self, cause: &Error) {
+        if self.failure.set(cause.clone()).is_ok() {
             let clique = self.clique.clone();
             // SAFETY: `failure` keeps later collectives away. It gets a thread since it may block too.
             let _ = std::thread::Builder::new().spawn(move || unsafe { clique.abort() });
         }
-        outcome
     }
 }

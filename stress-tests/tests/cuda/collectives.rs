@@ -186,5 +186,7 @@ fn a_collective_that_hangs_fails_in_time_and_the_gpus_go_on() {
         for error in sums.iter().map(|sum| sum.wait().unwrap_err()) {
             assert!(error.to_string().contains("NCCL did not finish within 2s"), "{error}");
         }
+        // No block of this size is cached, so it takes a call of the driver.
+        assert_eq!(Tensor::ones(3 << 20, &gpus[0]).at(7).item::<f32>().unwrap(), 1.0);
     });
 }

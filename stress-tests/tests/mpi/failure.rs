@@ -194,3 +194,29 @@ fn a_dead_rank_ends_the_job() {
         world.barrier().unwrap();
     });
 }
+
+#[test]
+fn a_step_that_one_rank_cannot_queue_is_skipped_on_all() {
+    on_ranks(&[2], |world| {
+        let model = DataParallel::new(Mlp::new(&cpu()), &[cpu()]).unwrap();
+        let mut optimizer = optim::Sgd::new(model.params(), 0.1);
+        let batch = shard(world, &Mlp::batch(1, &cpu()), 8);
+        let failures = [world.rank() == 1, false, false, false].map(|is_faulty| {
+            optimizer.set_lr(if is_faulty { f64::NAN } else { 0.1 });
+            optimizer.step(&model.backward(batch.each_ref(), Mlp::loss).unwrap().1).is_err()
+        });
+        assert_eq!(failures, [world.rank() == 1, false, true, false]);
+        let own = model.module().weights();
+        assert_close(&world.broadcast(&own, 0), &own, 0.0, "the weights");
+    });
+}
+
+#[test]
+fn gradients_that_differ_between_ranks_are_not_clipped() {
+    on_ranks(&[2], |world| {
+        let model = DataParallel::new(Mlp::new(&cpu()), &[cpu()]).unwrap();
+        let [x, labels] = shard(world, &Mlp::batch(1, &cpu()), 8);
+        let (_, mut gradients) = model.backward([&x.requires_grad(), &labels], Mlp::loss).unwrap();
+        assert_says(&gradients.clip_norm(1.0).unwrap_err(), &["outside the wrapped module"]);
+    });
+}

@@ -180,3 +180,44 @@ fn any_flipped_bit_a_newer_version_and_plain_weights_are_refused() {
     io::save(folder.at("run"), &state([("0", Tensor::from([1f32]))])).unwrap();
     assert_fails(load_small(&folder.at("run")), &["not a checkpoint"]);
 }
+
+#[test]
+fn models_may_share_a_parameter() {
+    let folder = Folder::new();
+    let (mut trained, fresh, path) = (Run::new(), Run::new(), folder.at("run"));
+    trained.train(2);
+    Checkpoint::new()
+        .model("a", &trained.model)
+        .model("b", &trained.model.out)
+        .save(&path)
+        .unwrap();
+    Checkpoint::new().model("a", &fresh.model).model("b", &fresh.model.out).load(&path).unwrap();
+    assert_eq!(weights(&fresh.model), weights(&trained.model));
+}
+
+#[test]
+fn a_restored_optimizer_forgets_the_failures_of_the_run_it_leaves() {
+    let (folder, device) = (Folder::new(), crate::fixtures::own_device());
+    let model = nn::Linear::new(2, 2, &device).unwrap();
+    let mut optimizer = optim::Sgd::new(model.params(), 0.1);
+    let gradients = |label: i64| {
+        let logits = Tensor::ones([1, 2], &device).apply(&model);
+        logits.cross_entropy(&Tensor::new([label], &device)).backward().unwrap()
+    };
+    let path = folder.at("run");
+    Checkpoint::new().model("m", &model).part("o", &mut optimizer).save(&path).unwrap();
+    optimizer.step(&gradients(9)).unwrap();
+    Checkpoint::new().model("m", &model).part("o", &mut optimizer).load(&path).unwrap();
+    (0..3).for_each(|_| optimizer.step(&gradients(0)).unwrap());
+    device.synchronize().unwrap();
+}
+
+#[test]
+fn a_header_of_countless_values_is_refused_unparsed() {
+    let (folder, header) =
+        (Folder::new(), format!(r#"{{"x":{{"shape":[{}0]}}}}"#, "0,".repeat(1 << 20)));
+    let path = folder.at("lying");
+    std::fs::write(&path, [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat())
+        .unwrap();
+    assert_fails(cantus::io::load(&path, &Device::cpu(0)), &["values"]);
+}
