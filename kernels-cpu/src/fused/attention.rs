@@ -3,7 +3,8 @@
 
 use std::ops::Range;
 
-use super::row::{Real, peak, sum, update};
+use super::real::Real;
+use super::row::{GROUP, peak, powers, sum, update};
 use crate::matmul::{Matrix, PRODUCTS_PER_COST, Product};
 use crate::parallel;
 use crate::scratch::with_workspace;
@@ -15,9 +16,6 @@ use crate::walk::pieces;
 const QUERIES: usize = 64;
 const KEYS: usize = 256;
 
-/// Rows of scores are worked on in multiples of this, so that the diagonal leaves no scalar tails.
-const VECTOR: usize = 16;
-
 pub struct Attention<'a, T> {
     q: Strided<'a>,
     k: Strided<'a>,
@@ -25,6 +23,8 @@ pub struct Attention<'a, T> {
     scale: T,
     /// How many keys the first query sees. Each later one sees one more, while there are any.
     first_sees: usize,
+    /// The numbers from zero on, to mask a group of scores by.
+    counting: [T; GROUP],
 }
 
 /// One head of a tensor.
@@ -50,7 +50,8 @@ impl<'a, T: Real> Attention<'a, T> {
     pub fn new(scale: f64, causal: bool, inputs: &[Strided<'a>]) -> Self {
         let [q, k, v] = [inputs[0], inputs[1], inputs[2]];
         let first_sees = if causal { k.shape[2] - q.shape[2] + 1 } else { k.shape[2] };
-        Self { q, k, v, scale: T::of(scale), first_sees }
+        let counting = std::array::from_fn(|i| T::of(i as f64));
+        Self { q, k, v, scale: T::of(scale), first_sees, counting }
     }
 
     pub fn forward(&self, outputs: &[Strided]) {
@@ -94,25 +95,27 @@ impl<'a, T: Real> Attention<'a, T> {
             vectorized(
                 #[inline(always)]
                 || {
+                    // A pass of its own lets the rows' searches overlap.
+                    let (mut own_peaks, mut worked) = ([T::ZERO; QUERIES], [0; QUERIES]);
+                    for i in 0..y.rows {
+                        // SAFETY: as above.
+                        let row =
+                            self.masked(unsafe { row_mut(scores, i) }, queries.start + i, &keys);
+                        (own_peaks[i], worked[i]) = (peak(row) * scale, row.len());
+                    }
                     for (i, (highest, total)) in peaks.iter_mut().zip(&mut totals).enumerate() {
                         // SAFETY: as above.
                         let (row, y) = unsafe { (row_mut::<T>(scores, i), row_mut::<T>(y, i)) };
-                        let row = self.masked(row, queries.start + i, &keys);
-                        let (old, own) = (*highest, peak(row) * scale);
+                        let (old, own) = (*highest, own_peaks[i]);
                         *highest = if own > old { own } else { old };
                         let shift = if *highest == T::LOWEST { T::ZERO } else { *highest };
-                        update(
-                            row,
-                            [],
-                            #[inline(always)]
-                            |score, []| (score * scale - shift).exp(),
-                        );
                         if keys.start > 0 {
                             let fade = (old - shift).exp();
                             update(y, [], |y, []| y * fade);
                             *total = *total * fade;
                         }
-                        *total = *total + sum([row], |[power]| power);
+                        let row = &mut row[..worked[i]];
+                        *total = *total + powers(row, [], |score, []| score * scale - shift);
                     }
                 },
             );
@@ -122,13 +125,13 @@ impl<'a, T: Real> Attention<'a, T> {
         vectorized(
             #[inline(always)]
             || {
-                for (i, (stat, total)) in peaks.iter_mut().zip(totals).enumerate() {
-                    // A query whose scores are all `-inf` gets zeros, as in the composed form.
-                    let (share, log) = match total == T::ZERO {
-                        true => (T::ZERO, T::ZERO),
-                        false => (T::ONE / total, *stat + total.ln()),
-                    };
-                    *stat = log;
+                // A query whose scores are all `-inf` gets zeros, as in the composed form.
+                for (stat, total) in peaks.iter_mut().zip(&mut totals) {
+                    let (share, log) = (T::ONE / *total, *stat + total.ln());
+                    (*total, *stat) =
+                        if *total == T::ZERO { (T::ZERO, T::ZERO) } else { (share, log) };
+                }
+                for (i, &share) in totals[..y.rows].iter().enumerate() {
                     // SAFETY: as above.
                     update(unsafe { row_mut::<T>(y, i) }, [], |y, []| y * share);
                 }
@@ -204,12 +207,7 @@ impl<'a, T: Real> Attention<'a, T> {
                         };
                         let mean = sum(outputs, |[y, dy]| y * dy);
                         let seen = self.masked(weights, queries.start + i, &keys);
-                        update(
-                            seen,
-                            [],
-                            #[inline(always)]
-                            |score, []| (score * scale - log_total).exp(),
-                        );
+                        powers(seen, [], |score, []| score * scale - log_total);
                         update(slopes, [weights], |slope, [weight]| {
                             weight * (slope - mean) * scale
                         });
@@ -240,9 +238,14 @@ impl<'a, T: Real> Attention<'a, T> {
     #[inline(always)]
     fn masked<'r>(&self, row: &'r mut [T], query: usize, keys: &Range<usize>) -> &'r mut [T] {
         let seen = self.sees(query).saturating_sub(keys.start).min(row.len());
-        let (worked, hidden) = row.split_at_mut(seen.next_multiple_of(VECTOR).min(row.len()));
-        worked[seen..].fill(T::LOWEST);
-        hidden.fill(T::ZERO);
+        // Whole groups are worked on, so that the diagonal leaves no scalar tails.
+        let (worked, hidden) = row.split_at_mut(seen.next_multiple_of(GROUP).min(row.len()));
+        let (edge, count) = (&mut worked[seen - seen % GROUP..], self.counting[seen % GROUP]);
+        // Adding zero keeps this from becoming a masked store, which is slow.
+        update(edge, [&self.counting[..edge.len()]], |x, [i]| {
+            if i < count { x + T::ZERO } else { T::LOWEST }
+        });
+        update(hidden, [], |_, []| T::ZERO);
         worked
     }
 

@@ -2,7 +2,8 @@
 
 use cantus_runtime::{Result, bail};
 
-use super::row::{Real, Rows, sum, update};
+use super::real::Real;
+use super::row::{Rows, powers, sum, update};
 use super::softmax::{COST, statistics};
 use crate::parallel;
 use crate::simd::vectorized;
@@ -74,13 +75,10 @@ pub fn backward<T: Real>(ignored: i64, smoothing: f64, inputs: &[Strided], dx: S
                         continue;
                     }
                     let (peak, log_total, label) = (stats[0], stats[1], label as usize);
-                    update(
-                        dx,
-                        [x],
-                        #[inline(always)]
-                        |_, [x]| ((x - peak - log_total).exp() - spread) * dy,
-                    );
-                    dx[label] = ((x[label] - peak - log_total).exp() - spread - kept) * dy;
+                    powers(dx, [x], |_, [x]| x - peak - log_total);
+                    let chosen = dx[label];
+                    update(dx, [], |share, []| (share - spread) * dy);
+                    dx[label] = (chosen - spread - kept) * dy;
                 }
             },
         );

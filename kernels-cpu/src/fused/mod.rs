@@ -3,6 +3,7 @@
 mod attention;
 mod cross_entropy;
 mod norm;
+mod real;
 mod row;
 mod softmax;
 
@@ -12,7 +13,7 @@ use cantus_runtime::{Allocator, Result};
 use crate::number::with_float;
 use crate::scratch::all_widened;
 use crate::strided::Strided;
-use row::Real;
+use real::Real;
 
 pub fn run(
     op: &Fused,

@@ -3,13 +3,18 @@
 use cantus_runtime::op::Reduction;
 use cantus_runtime::{Allocator, Result};
 
-use super::row::{Real, Rows, sum, update};
+use super::real::Real;
+use super::row::{Rows, sum, update};
 use crate::scratch::Temporary;
 use crate::simd::vectorized;
 use crate::strided::Strided;
+use crate::walk::pieces;
 use crate::{parallel, reduce};
 
 const COST: usize = 3;
+
+/// Short rows go through each step together, up to this many elements, so that their latencies overlap.
+const TOGETHER: usize = 2048;
 
 /// The gradients of weight and bias are summed over this many rows, and those sums pairwise.
 const BAND: usize = 32;
@@ -33,22 +38,31 @@ impl Norm {
             vectorized(
                 #[inline(always)]
                 || {
-                    for row in rows {
-                        // SAFETY: ranges of rows are disjoint.
-                        let (x, y, stats) =
-                            unsafe { (x.get(row), y.get_mut(row), stats.get_mut(row)) };
-                        let mean = if self.centred { sum([x], |[x]| x) / count } else { T::ZERO };
-                        let variance = sum([x], |[x]| (x - mean) * (x - mean)) / count;
-                        let rstd = T::of((variance.into() + self.eps).sqrt().recip());
-                        stats.copy_from_slice(&[mean, rstd]);
-                        let unit = |x: T| (x - mean) * rstd;
-                        match (weight, bias) {
-                            (Some(w), Some(b)) => {
-                                update(y, [x, w, b], |_, [x, w, b]| unit(x) * w + b)
+                    for rows in pieces(rows, (TOGETHER / x.len).max(1)) {
+                        // SAFETY: here and below, ranges of rows are disjoint.
+                        let parts = |row| unsafe { (x.get(row), stats.get_mut(row)) };
+                        for (x, stats) in rows.clone().map(parts) {
+                            stats[0] =
+                                if self.centred { sum([x], |[x]| x) / count } else { T::ZERO };
+                        }
+                        for (x, stats) in rows.clone().map(parts) {
+                            let mean = stats[0];
+                            let variance = sum([x], |[x]| (x - mean) * (x - mean)) / count;
+                            stats[1] = T::of((variance.into() + self.eps).sqrt().recip());
+                        }
+                        for row in rows {
+                            // SAFETY: as above.
+                            let ((x, stats), y) = (parts(row), unsafe { y.get_mut(row) });
+                            let (mean, rstd) = (stats[0], stats[1]);
+                            let unit = |x: T| (x - mean) * rstd;
+                            match (weight, bias) {
+                                (Some(w), Some(b)) => {
+                                    update(y, [x, w, b], |_, [x, w, b]| unit(x) * w + b)
+                                }
+                                (Some(w), None) => update(y, [x, w], |_, [x, w]| unit(x) * w),
+                                (None, Some(b)) => update(y, [x, b], |_, [x, b]| unit(x) + b),
+                                (None, None) => update(y, [x], |_, [x]| unit(x)),
                             }
-                            (Some(w), None) => update(y, [x, w], |_, [x, w]| unit(x) * w),
-                            (None, Some(b)) => update(y, [x, b], |_, [x, b]| unit(x) + b),
-                            (None, None) => update(y, [x], |_, [x]| unit(x)),
                         }
                     }
                 },
@@ -98,13 +112,13 @@ impl Norm {
                             let shift =
                                 if self.centred { sum([dx], |[g]| g) / count } else { T::ZERO };
                             let slope = sum([dx, x], |[g, x]| g * unit(x)) / count;
-                            update(dx, [x], |g, [x]| (g - shift - unit(x) * slope) * rstd);
                             if let Some(sums) = &mut dweight {
                                 update(sums, [x, dy], |sum, [x, dy]| sum + unit(x) * dy);
                             }
                             if let Some(sums) = &mut dbias {
                                 update(sums, [dy], |sum, [dy]| sum + dy);
                             }
+                            update(dx, [x], |g, [x]| (g - shift - unit(x) * slope) * rstd);
                         }
                     }
                 },

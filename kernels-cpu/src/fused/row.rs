@@ -1,67 +1,17 @@
 //! Loops over one row, written in whole vectors so that short rows vectorise too.
 
 use std::marker::PhantomData;
-use std::ops::{Add, Div, Mul, Sub};
 
-use crate::math::single;
+use super::real::Real;
 use crate::strided::{Ptr, Strided};
 
 const LANES: usize = 8;
 
+/// The elements of four vectors, which are enough to hide the latency of each.
+pub const GROUP: usize = 4 * LANES;
+
 /// Sums go on in `f64` after this many terms, so their error does not grow with the row.
 const RUN: usize = 1024;
-
-/// A type that fused kernels compute in.
-pub trait Real:
-    Copy
-    + Send
-    + Sync
-    + PartialOrd
-    + Add<Output = Self>
-    + Sub<Output = Self>
-    + Mul<Output = Self>
-    + Div<Output = Self>
-    + Into<f64>
-    + 'static
-{
-    const ZERO: Self;
-    const ONE: Self;
-    const LOWEST: Self;
-
-    fn of(x: f64) -> Self;
-    fn exp(self) -> Self;
-    fn ln(self) -> Self;
-}
-
-macro_rules! reals {
-    ($($type:ty: $exp:path, $ln:path;)*) => {$(
-        impl Real for $type {
-            const ZERO: Self = 0.0;
-            const ONE: Self = 1.0;
-            const LOWEST: Self = Self::NEG_INFINITY;
-
-            #[inline(always)]
-            fn of(x: f64) -> Self {
-                x as Self
-            }
-
-            #[inline(always)]
-            fn exp(self) -> Self {
-                $exp(self)
-            }
-
-            #[inline(always)]
-            fn ln(self) -> Self {
-                $ln(self)
-            }
-        }
-    )*};
-}
-
-reals! {
-    f32: single::exp, single::log;
-    f64: libm::exp, libm::log;
-}
 
 /// A contiguous tensor, as rows of `len` elements.
 #[derive(Clone, Copy)]
@@ -106,16 +56,57 @@ impl<T> Rows<T> {
     }
 }
 
+/// Sums `$len` terms, where `$terms` is the array of `$W` of them from `$start` on.
+macro_rules! total {
+    ($len:expr, |$start:ident, $W:ident| $terms:expr) => {{
+        let (len, mut $start, mut total) = ($len, 0, 0.0);
+        while len - $start >= LANES {
+            let end = len.min($start + RUN);
+            let group = total!(@add [T::ZERO; GROUP], GROUP, end, $start, $W, $terms);
+            let lanes = total!(@add narrowed(group, |a, b| a + b), LANES, end, $start, $W, $terms);
+            total += folded(lanes, |a, b| a + b).into();
+        }
+        while $start < len {
+            const $W: usize = 1;
+            total += $terms[0].into();
+            $start += 1;
+        }
+        T::of(total)
+    }};
+    (@add $sums:expr, $width:expr, $end:ident, $start:ident, $W:ident, $terms:expr) => {{
+        const $W: usize = $width;
+        let mut sums = $sums;
+        while $end - $start >= $W {
+            let terms = $terms;
+            for i in 0..$W {
+                sums[i] = sums[i] + terms[i];
+            }
+            $start += $W;
+            keep_shape();
+        }
+        sums
+    }};
+}
+
 /// The largest element that is not NaN.
 #[inline(always)]
 pub fn peak<T: Real>(row: &[T]) -> T {
     let larger = |best: T, x: T| if x > best { x } else { best };
-    let (whole, rest) = row.as_chunks::<{ 2 * LANES }>();
-    let mut lanes = [T::LOWEST; 2 * LANES];
-    for chunk in whole {
-        for i in 0..2 * LANES {
-            lanes[i] = larger(lanes[i], chunk[i]);
+    let (groups, rest) = row.as_chunks::<GROUP>();
+    let mut lanes = [T::LOWEST; GROUP];
+    for group in groups {
+        for i in 0..GROUP {
+            lanes[i] = larger(lanes[i], group[i]);
         }
+        keep_shape();
+    }
+    let mut lanes = narrowed(lanes, larger);
+    let (vectors, rest) = rest.as_chunks::<LANES>();
+    for vector in vectors {
+        for i in 0..LANES {
+            lanes[i] = larger(lanes[i], vector[i]);
+        }
+        keep_shape();
     }
     rest.iter().copied().fold(folded(lanes, larger), larger)
 }
@@ -125,22 +116,37 @@ pub fn peak<T: Real>(row: &[T]) -> T {
 pub fn sum<T: Real, const N: usize>(rows: [&[T]; N], term: impl Fn([T; N]) -> T) -> T {
     let len = rows[0].len();
     assert!(rows.iter().all(|row| row.len() == len));
-    // SAFETY: all positions below are less than `len`.
-    let at = |position: usize| std::array::from_fn(|n| unsafe { *rows[n].get_unchecked(position) });
-    let (whole, mut total) = (len - len % (2 * LANES), 0.0);
-    for start in (0..whole).step_by(RUN) {
-        let mut lanes = [T::ZERO; 2 * LANES];
-        for chunk in 0..RUN.min(whole - start) / (2 * LANES) {
-            for (i, lane) in lanes.iter_mut().enumerate() {
-                *lane = *lane + term(at(start + chunk * 2 * LANES + i));
-            }
+    // SAFETY: `total` asks only for positions less than `len`.
+    let at = |position: usize| term(unsafe { column(rows, position) });
+    total!(len, |start, W| {
+        let mut terms = [T::ZERO; W];
+        for (i, term) in terms.iter_mut().enumerate() {
+            *term = at(start + i);
         }
-        total += folded(lanes, |a, b| a + b).into();
-    }
-    for position in whole..len {
-        total += term(at(position)).into();
-    }
-    T::of(total)
+        terms
+    })
+}
+
+/// Replaces each element of `target` by `e` to the `exponent` of it and of the elements of equally long
+/// `rows`, and returns the sum. No exponent is far above zero.
+#[inline(always)]
+pub fn powers<T: Real, const N: usize>(
+    target: &mut [T],
+    rows: [&[T]; N],
+    exponent: impl Fn(T, [T; N]) -> T,
+) -> T {
+    assert!(rows.iter().all(|row| row.len() == target.len()));
+    total!(target.len(), |start, W| {
+        let lanes = target[start..].first_chunk_mut::<W>().expect("it is within the row");
+        let mut next = *lanes;
+        for (i, lane) in next.iter_mut().enumerate() {
+            // SAFETY: the position is within `target`, and so within the rows.
+            *lane = exponent(*lane, unsafe { column(rows, start + i) });
+        }
+        next = T::exp_each(next);
+        *lanes = next;
+        next
+    })
 }
 
 /// Replaces each element of `target` by `value` of it and of the elements of equally long `rows`.
@@ -152,7 +158,7 @@ pub fn update<T: Real, const N: usize>(
 ) {
     assert!(rows.iter().all(|row| row.len() == target.len()));
     // SAFETY: all positions below are within `target`, and so within the rows.
-    let at = |position: usize| std::array::from_fn(|n| unsafe { *rows[n].get_unchecked(position) });
+    let at = |position: usize| unsafe { column(rows, position) };
     let (whole, rest) = target.as_chunks_mut::<LANES>();
     for (chunk, lanes) in whole.iter_mut().enumerate() {
         // Reading all before writing any lets the compiler ignore whether rows overlap.
@@ -161,20 +167,40 @@ pub fn update<T: Real, const N: usize>(
             *lane = value(*lane, at(chunk * LANES + i));
         }
         *lanes = next;
-        // Keeps the loop vectoriser from transposing chunks that are vectors already.
-        std::hint::black_box(());
+        keep_shape();
     }
     for (i, lane) in rest.iter_mut().enumerate() {
         *lane = value(*lane, at(whole.len() * LANES + i));
     }
 }
 
+/// # Safety
+/// Each row has this position.
 #[inline(always)]
-fn folded<T: Real>(mut lanes: [T; 2 * LANES], join: impl Fn(T, T) -> T) -> T {
-    for half in [8, 4, 2, 1] {
-        for i in 0..half {
-            lanes[i] = join(lanes[i], lanes[i + half]);
-        }
+unsafe fn column<T: Copy, const N: usize>(rows: [&[T]; N], position: usize) -> [T; N] {
+    // SAFETY: the caller's promise.
+    std::array::from_fn(|n| unsafe { *rows[n].get_unchecked(position) })
+}
+
+/// Keeps the loop vectoriser from transposing chunks that are vectors already.
+#[inline(always)]
+fn keep_shape() {
+    std::hint::black_box(());
+}
+
+#[inline(always)]
+fn narrowed<T: Real>(group: [T; GROUP], join: impl Fn(T, T) -> T) -> [T; LANES] {
+    let mut lanes = [T::ZERO; LANES];
+    for (i, lane) in lanes.iter_mut().enumerate() {
+        let part = |number: usize| group[number * LANES + i];
+        *lane = join(join(part(0), part(1)), join(part(2), part(3)));
     }
-    lanes[0]
+    lanes
+}
+
+#[inline(always)]
+fn folded<T: Real>(lanes: [T; LANES], join: impl Fn(T, T) -> T) -> T {
+    // Otherwise the compiler shapes the loops before this after its tree, in narrow vectors.
+    let [a, b, c, d, e, f, g, h] = std::hint::black_box(lanes);
+    join(join(join(a, e), join(c, g)), join(join(b, f), join(d, h)))
 }

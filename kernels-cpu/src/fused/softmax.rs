@@ -1,6 +1,7 @@
 //! Softmax and its logarithm, along the last axis.
 
-use super::row::{Real, Rows, peak, sum, update};
+use super::real::Real;
+use super::row::{Rows, peak, powers, sum, update};
 use crate::parallel;
 use crate::simd::vectorized;
 use crate::strided::Strided;
@@ -11,16 +12,11 @@ pub const COST: usize = 4;
 /// The largest element, and the logarithm of the sum of the powers of the row less that.
 #[inline(always)]
 pub fn statistics<T: Real>(x: &[T]) -> [T; 2] {
-    let peak = peak(x);
-    [
-        peak,
-        sum(
-            [x],
-            #[inline(always)]
-            |[x]| (x - peak).exp(),
-        )
-        .ln(),
-    ]
+    let (peak, mut total, mut unused) = (peak(x), 0.0, [T::ZERO; 256]);
+    for part in x.chunks(unused.len()) {
+        total += powers(&mut unused[..part.len()], [part], |_, [x]| x - peak).into();
+    }
+    [peak, T::of(total).ln()]
 }
 
 pub fn forward<T: Real>(log: bool, x: Strided, y: Strided) {
@@ -37,13 +33,7 @@ pub fn forward<T: Real>(log: bool, x: Strided, y: Strided) {
                         update(y, [x], |_, [x]| x - peak - log_total);
                     } else {
                         let peak = peak(x);
-                        update(
-                            y,
-                            [x],
-                            #[inline(always)]
-                            |_, [x]| (x - peak).exp(),
-                        );
-                        let share = T::ONE / sum([y], |[y]| y);
+                        let share = T::ONE / powers(y, [x], |_, [x]| x - peak);
                         update(y, [], |y, []| y * share);
                     }
                 }
@@ -63,12 +53,8 @@ pub fn backward<T: Real>(log: bool, inputs: &[Strided], dx: Strided) {
                     let (y, dy, dx) = unsafe { (y.get(row), dy.get(row), dx.get_mut(row)) };
                     if log {
                         let total = sum([dy], |[dy]| dy);
-                        update(
-                            dx,
-                            [y, dy],
-                            #[inline(always)]
-                            |_, [y, dy]| dy - y.exp() * total,
-                        );
+                        powers(dx, [y], |_, [y]| y);
+                        update(dx, [dy], |share, [dy]| dy - share * total);
                     } else {
                         let mean = sum([y, dy], |[y, dy]| y * dy);
                         update(dx, [y, dy], |_, [y, dy]| y * (dy - mean));
