@@ -115,6 +115,7 @@ Blas submit(const Handle& handle, const Product& product, const void* alpha, con
                         "a matrix is misaligned, or outside the device's allocations"};
             }
         }
+        note("cublas");
         multiply<Stored, Scale, Sum>(product, scale, keep);
         return {};
     };
