@@ -191,7 +191,7 @@ fn each_character_is_written_as_soon_as_it_is_whole() -> Outcome<()> {
         let mut out = io::BufWriter::new(Vec::new());
         let mut stream = Stream::new(&tokenizer, &mut out);
         tokens[..given].iter().try_for_each(|&token| stream.push(token))?;
-        assert_eq!(out.get_ref(), text[..text.floor_char_boundary(given)].as_bytes());
+        assert_eq!(out.get_ref(), &text.as_bytes()[..text.floor_char_boundary(given)]);
     }
     let mut out = Vec::new();
     let mut stream = Stream::new(&tokenizer, &mut out);
