@@ -18,7 +18,13 @@ pub fn all_reduce(tensors: &[impl AsRef<Tensor>]) -> Vec<Tensor> {
 }
 
 /// `tensor` on each of `devices`. Its gradient is the sum of theirs.
-#[doc = example!(cantus::parallel::broadcast(&Tensor::from(2), &[cpu, Device::cpu(1)]).remove(1) => 2)]
+///
+/// ```
+/// # use cantus::prelude::*;
+/// let copies = cantus::parallel::broadcast(&Tensor::from(2), &[Device::cpu(0), Device::cpu(1)]);
+/// assert_eq!((copies[1].item::<i32>()?, copies[1].device()?), (2, Device::cpu(1)));
+/// # Ok::<(), cantus::Error>(())
+/// ```
 #[track_caller]
 pub fn broadcast(tensor: &Tensor, devices: &[Device]) -> Vec<Tensor> {
     let copies = serve("broadcast", &[tensor], || spread(tensor.valid()?.value(), devices));
