@@ -4,11 +4,15 @@
 //! never sees the solution. Nested `grad` gives its `u'` and `u''`, the loss is what they leave of
 //! the equation, and `backward` differentiates that once more, with respect to the weights.
 
+mod timeline;
+
 use std::error::Error;
 
 use cantus::prelude::*;
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
+
+use timeline::Timeline;
 
 const DAMPING: f64 = 0.3;
 const FREQUENCY: f64 = 2.0;
@@ -33,6 +37,8 @@ struct Options {
     /// Decides the first weights
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    #[command(flatten)]
+    timeline: Timeline,
 }
 
 #[derive(Module)]
@@ -75,7 +81,7 @@ fn times(count: usize, device: &Device) -> Tensor {
     Tensor::linspace(0.0, DURATION, count, device).reshape((count, 1))
 }
 
-fn train(Options { device, steps, seed }: &Options, bar: &ProgressBar) -> Result<Spring> {
+fn train(Options { device, steps, seed, .. }: &Options, bar: &ProgressBar) -> Result<Spring> {
     let spring = Spring::new(device, &Generator::new(*seed))?;
     let mut optimizer = optim::AdamW::new(spring.params(), LEARNING_RATE);
     let mut schedule = optim::Schedule::cosine(*steps as usize, 0.0);
@@ -102,8 +108,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let options = Options::parse();
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} steps  {msg}")?;
     let bar = ProgressBar::new(options.steps.into()).with_style(style);
-    let spring = train(&options, &bar)?;
-    bar.finish_and_clear();
+    let training = || train(&options, &bar).inspect(|_| bar.finish_and_clear());
+    let spring = options.timeline.record(training)?;
 
     let t = times(13, &options.device);
     let learned = no_grad(|| spring.position(&t)).to_vec::<f32>()?;
@@ -121,7 +127,8 @@ mod tests {
     use super::*;
 
     fn error_after(steps: u32) -> f32 {
-        let options = Options { device: Device::cpu(0), steps, seed: 0 };
+        let options =
+            Options { device: Device::cpu(0), steps, seed: 0, timeline: Timeline::default() };
         max_error(&train(&options, &ProgressBar::hidden()).unwrap(), &options.device).unwrap()
     }
 

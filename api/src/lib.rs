@@ -53,6 +53,7 @@ pub mod parallel;
 mod param;
 pub mod stablehlo;
 mod tensor;
+pub mod trace;
 pub mod transform;
 
 pub use cantus_derive::Module;
@@ -67,6 +68,7 @@ pub use module::{Forward, Module};
 pub use parallel::{DataParallel, World};
 pub use param::Param;
 pub use tensor::{CustomOp, Tensor};
+pub use trace::Trace;
 
 /// Runs the code in the README and the guides as doctests.
 #[cfg(doctest)]
@@ -78,6 +80,7 @@ pub use tensor::{CustomOp, Tensor};
 #[doc = include_str!("../../docs/layers.md")]
 #[doc = include_str!("../../docs/files.md")]
 #[doc = include_str!("../../docs/multi-device.md")]
+#[doc = include_str!("../../docs/tracing.md")]
 struct Guides;
 
 /// All that a typical program needs: `use cantus::prelude::*;`.
@@ -93,6 +96,6 @@ pub mod prelude {
     };
     pub use crate::{
         DType, DataParallel, Device, Forward, Generator, Gradients, Module, Param, Result, Tensor,
-        World, manual_seed, nn, optim,
+        Trace, World, manual_seed, nn, optim,
     };
 }

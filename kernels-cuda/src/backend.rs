@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use cantus_runtime::op::{Direction, Fused, Program};
+use cantus_runtime::trace::Timed;
 use cantus_runtime::{
     Allocator, Backend, Check, Device, Error, ErrorKind, Fence, Op, Operand, Result, bail, error,
 };
@@ -164,6 +165,14 @@ impl Backend for Cuda {
         // SAFETY: the source is finished and held until the next fence, and the target is new.
         let outcome = unsafe { self.streams.compute.copy(from, to, bytes) };
         self.end_copy(outcome)
+    }
+
+    fn start_timing(&mut self) {
+        self.streams.start_timing();
+    }
+
+    fn stop_timing(&mut self, timed: Timed) {
+        self.streams.stop_timing(timed);
     }
 
     fn fence(&mut self) -> Option<Fence> {

@@ -16,6 +16,7 @@ mod nccl;
 mod open;
 mod staging;
 mod streams;
+mod timing;
 mod watcher;
 
 #[doc(hidden)]

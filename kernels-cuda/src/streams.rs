@@ -7,11 +7,13 @@
 
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
+use cantus_runtime::trace::Timed;
 use cantus_runtime::{Check, Error, Fence, Result};
 
 use crate::driver::{Context, Stream};
 use crate::open::with_room;
 use crate::staging::{Block, CHUNK, Staging};
+use crate::timing::{Lane, Stopwatch};
 use crate::watcher::Watcher;
 
 /// A smaller upload takes less time than the extra calls that would overlap it.
@@ -31,6 +33,7 @@ pub struct Streams {
     inward: Stream,
     outward: Stream,
     staging: Staging,
+    stopwatch: Stopwatch,
     watcher: Watcher,
 }
 
@@ -42,6 +45,7 @@ impl Streams {
             inward: Stream::new(&context)?,
             outward: Stream::new(&context)?,
             staging: Staging::new(context),
+            stopwatch: Stopwatch::default(),
             watcher: Watcher::start(name, context)?,
         })
     }
@@ -66,6 +70,7 @@ impl Streams {
                 from.copy_to_nonoverlapping(block.host(), bytes);
                 match twin.flatten() {
                     Some(twin) => {
+                        self.stopwatch.move_to(Lane::Upload, &self.inward);
                         self.inward.upload(block.host(), twin, bytes)?;
                         self.compute.follow(&self.inward)?;
                         self.compute.copy((&self.context, twin), (&self.context, to), bytes)?;
@@ -85,6 +90,7 @@ impl Streams {
     /// Meanwhile nothing else writes the source or uses the target.
     pub unsafe fn download(&mut self, from: u64, to: usize, bytes: usize) -> Result<()> {
         self.outward.follow(&self.compute)?;
+        self.stopwatch.move_to(Lane::Download, &self.outward);
         for start in (0..bytes).step_by(CHUNK) {
             let (from, bytes) = (from + start as u64, CHUNK.min(bytes - start));
             let target = move || with_exposed_provenance_mut::<u8>(to + start);
@@ -125,6 +131,21 @@ impl Streams {
             signal.resolve(words.and_then(|w| if w[0] == 0 { Ok(()) } else { Err(explain(w)) }));
         });
         check
+    }
+
+    /// Starts to time the job that comes next.
+    pub fn start_timing(&mut self) {
+        self.stopwatch.start(&self.context, &self.compute);
+    }
+
+    /// Has the watcher tell `timed` when that job ran.
+    pub fn stop_timing(&mut self, timed: Timed) {
+        let stream = match self.stopwatch.lane() {
+            Some(Lane::Upload) => &self.inward,
+            Some(Lane::Download) => &self.outward,
+            Some(Lane::Compute) | None => &self.compute,
+        };
+        self.stopwatch.stop(stream, &self.watcher, timed);
     }
 
     /// A fence behind all streams: every copy has given the watcher an event before this one.

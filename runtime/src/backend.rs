@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use crate::op::{Direction, Fused, Program};
 use crate::sched::{Promise, Slot};
+use crate::trace::Timed;
 use crate::{Allocator, Check, DType, Device, Epilogue, Error, Layout, Op, Result, bail};
 
 /// A tensor as a kernel sees it. Only the runtime makes one, and every element that its layout
@@ -142,6 +143,13 @@ pub trait Backend {
     fn fetch(&mut self, peer: Device, _source: Operand<'_>, _target: Operand<'_>) -> Result<()> {
         bail!(Device, "this device cannot read the memory of {peer}")
     }
+
+    /// While a trace is recorded, this comes before the launches or the copy of each job.
+    fn start_timing(&mut self) {}
+
+    /// Comes after them. A device that finishes late reports when they ran, before it reaches a later
+    /// fence. If it does not, the trace shows when they were launched.
+    fn stop_timing(&mut self, _timed: Timed) {}
 
     /// A fence behind all that was launched so far, or `None` if that has finished.
     fn fence(&mut self) -> Option<Fence>;

@@ -4,8 +4,8 @@
 //! leaves a device, and no commit goes through, before those are resolved. Checks are looked at oldest
 //! first, since a later one may have failed only because of an earlier one's bad output.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Wake, Waker};
 
 use parking_lot::Mutex;
@@ -44,6 +44,8 @@ struct Pending {
     call: Call,
     operands: SmallVec<[(DType, Shape); 3]>,
     device: Device,
+    /// Made once, so that a trace shows one failure however many see it.
+    blamed: OnceLock<Error>,
 }
 
 impl Pending {
@@ -53,7 +55,9 @@ impl Pending {
 
     fn blame(&self, error: &Error) -> Error {
         let operands = self.operands.iter().map(|(dtype, shape)| (*dtype, &shape[..], self.device));
-        error.clone().during(self.call, operands, Some(self.device))
+        self.blamed
+            .get_or_init(|| error.clone().during(self.call, operands, Some(self.device)))
+            .clone()
     }
 }
 
@@ -91,7 +95,8 @@ impl Checks {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
         let operands = inputs.iter().map(|input| (input.dtype(), input.shape().into())).collect();
-        let pending = Arc::new(Pending { check, serial, call, operands, device });
+        let pending =
+            Arc::new(Pending { check, serial, call, operands, device, blamed: OnceLock::new() });
         Arc::make_mut(self.0.get_or_insert_default()).push(pending);
     }
 

@@ -201,6 +201,7 @@ impl Apply {
         let outcome =
             agreed.map_err(|error| error.prefixed("an update was skipped: ")).and(written);
         if let Err(error) = &outcome {
+            crate::trace::note_failure(error, call, Some(executor.device));
             executor.device.skipped().note(error, self.reported);
         }
         self.verdict.fill(outcome.map(|()| Buffer::empty()));

@@ -160,11 +160,16 @@ impl Device {
     /// commit that nobody has been told of.
     #[track_caller]
     pub fn synchronize(self) -> Result<()> {
+        self.wait_until_idle()?;
+        self.0.skipped.take_unreported().map_or(Ok(()), Err)
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_until_idle(self) -> Result<()> {
         waiting::check_may_wait()?;
         let (promise, done) = Promise::new();
         self.post(Job::new(Task::Barrier(promise), Arrays::new(), Call::current_or("synchronize")));
-        waiting::wait(&done)?;
-        self.0.skipped.take_unreported().map_or(Ok(()), Err)
+        waiting::wait(&done).map(drop)
     }
 
     /// Discards its queue and ends its thread after the current kernel. Later ops fail.

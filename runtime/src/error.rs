@@ -112,6 +112,7 @@ impl Error {
             (details.kind, details.message) = (ErrorKind::Argument, (*meaning).to_owned());
         }
         details.origin = Some(Origin { call, operands: text });
+        crate::trace::note_failure(&self, call, device);
         self
     }
 

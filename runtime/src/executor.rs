@@ -15,6 +15,7 @@ use crate::check::Checks;
 use crate::fused::Launch;
 use crate::job::{BufferPromise, Job, Output, Task};
 use crate::sched::{Job as _, Worker};
+use crate::trace::{self, Work};
 use crate::{
     Allocator, Array, Arrays, Backend, Buffer, Call, Device, Error, Fence, Op, Operand, Result,
     error, waiting,
@@ -53,6 +54,47 @@ pub(crate) struct Executor {
 
 impl Worker<Job> for Executor {
     fn run(&mut self, job: Job) {
+        if trace::is_on() { self.execute_traced(job) } else { self.execute(job) }
+    }
+
+    #[inline]
+    fn pairs(&self, job: &Job, next: &Job) -> bool {
+        !self.late && self.lost.is_none() && Chain::follows(job, next)
+    }
+
+    fn run_pair(&mut self, job: Job, next: Job) {
+        let open = trace::is_on().then(|| Work::begin_jobs(&[&job, &next], self.device)).flatten();
+        match Chain::run_after(self, job, next) {
+            None => {
+                self.unfenced += 2;
+                if let Some(open) = open {
+                    open.end(Some(self.device));
+                }
+            }
+            Some(apart) => (*apart).into_iter().for_each(|job| self.run(job)),
+        }
+    }
+
+    fn poll_finished(&mut self, waker: &Waker) -> usize {
+        if self.unfenced > 0 {
+            self.fence(Arrays::new(), None);
+        }
+        self.retire(|fence| fence.0.poll(waker).map(Clone::clone));
+        std::mem::take(&mut self.finished)
+    }
+
+    fn bytes_in_use(&self) -> usize {
+        self.device.allocator().stats().in_use
+    }
+}
+
+impl Executor {
+    pub fn new(device: Device, backend: Box<dyn Backend>) -> Self {
+        let (late, in_flight) = (!device.is_host(), VecDeque::new());
+        Self { device, backend, late, in_flight, unfenced: 0, finished: 0, lost: None }
+    }
+
+    fn execute(&mut self, job: Job) {
         if let Some(error) = &self.lost {
             job.fail(error.clone());
             self.unfenced += 1;
@@ -124,35 +166,19 @@ impl Worker<Job> for Executor {
         }
     }
 
-    #[inline]
-    fn pairs(&self, job: &Job, next: &Job) -> bool {
-        !self.late && self.lost.is_none() && Chain::follows(job, next)
-    }
-
-    fn run_pair(&mut self, job: Job, next: Job) {
-        match Chain::run_after(self, job, next) {
-            None => self.unfenced += 2,
-            Some(apart) => (*apart).into_iter().for_each(|job| self.run(job)),
+    #[cold]
+    fn execute_traced(&mut self, job: Job) {
+        let open = self.lost.is_none().then(|| Work::begin_jobs(&[&job], self.device));
+        let Some(open) = open.flatten() else { return self.execute(job) };
+        let reaches_backend = !matches!(job.task, Task::Adopt(..));
+        if reaches_backend {
+            self.backend.start_timing();
         }
-    }
-
-    fn poll_finished(&mut self, waker: &Waker) -> usize {
-        if self.unfenced > 0 {
-            self.fence(Arrays::new(), None);
+        self.execute(job);
+        let timed = open.end(Some(self.device));
+        if reaches_backend {
+            self.backend.stop_timing(timed);
         }
-        self.retire(|fence| fence.0.poll(waker).map(Clone::clone));
-        std::mem::take(&mut self.finished)
-    }
-
-    fn bytes_in_use(&self) -> usize {
-        self.device.allocator().stats().in_use
-    }
-}
-
-impl Executor {
-    pub fn new(device: Device, backend: Box<dyn Backend>) -> Self {
-        let (late, in_flight) = (!device.is_host(), VecDeque::new());
-        Self { device, backend, late, in_flight, unfenced: 0, finished: 0, lost: None }
     }
 
     /// Calls the back end, turning a panic into an error.

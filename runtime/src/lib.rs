@@ -27,6 +27,7 @@ mod scalar;
 mod sched;
 mod sync;
 mod tiny;
+pub mod trace;
 mod view;
 mod waiting;
 

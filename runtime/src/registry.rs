@@ -22,6 +22,10 @@ pub(crate) fn register(device: Device) {
     devices.push(device);
 }
 
+pub(crate) fn devices() -> Vec<Device> {
+    DEVICES.lock().clone()
+}
+
 /// Devices can share physical memory, so one's cache may be what another lacks.
 pub(crate) fn release_caches() {
     for device in DEVICES.lock().iter() {
@@ -38,7 +42,7 @@ extern "C" fn stop_all() {
         return;
     }
     crate::collective::leave_at_exit();
-    let devices = DEVICES.lock().clone();
+    let devices = devices();
     devices.iter().for_each(|device| device.stop());
     let start = Instant::now();
     while devices.iter().any(|device| device.is_running()) && start.elapsed() < EXIT_GRACE {

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use crate::executor::panicked;
 use crate::memory::BufferSlot;
 use crate::sched::Slot;
+use crate::trace::{self, Work};
 use crate::{Allocator, Array, Buffer, Call, DType, Device, Layout, Op, Operand, Result, waiting};
 
 /// The most elements of any operand.
@@ -35,6 +36,7 @@ pub(crate) fn run(
     if !(is_light && is_tiny(layout) && inputs.iter().all(|x| is_there(x) && is_tiny(x.layout()))) {
         return None;
     }
+    let open = trace::is_on().then(|| Work::begin_tiny(op, inputs, (dtype, layout), device));
     let (bytes, allocator) = (layout.len() * dtype.size(), device.allocator());
     let donated = inputs
         .iter_mut()
@@ -64,11 +66,15 @@ pub(crate) fn run(
         waiting::report_if_synchronous(&error);
         error
     });
-    Some(match donor {
+    let slot = match donor {
         Some(i) => {
             Slot::refill(&mut inputs[i].slot, result);
             inputs[i].slot.clone()
         }
         None => Slot::filled(result),
-    })
+    };
+    if let Some(Some(open)) = open {
+        Work::end_tiny(open, &slot, device);
+    }
+    Some(slot)
 }

@@ -11,6 +11,8 @@ mod source;
 #[cfg(test)]
 mod tests;
 mod text;
+#[path = "../timeline/mod.rs"]
+mod timeline;
 
 use std::error::Error;
 use std::io::{self, IsTerminal, Write};
@@ -24,6 +26,7 @@ use config::Config;
 use model::Gpt2;
 use source::Source;
 use text::Stream;
+use timeline::Timeline;
 
 type Outcome<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
@@ -50,6 +53,8 @@ struct Options {
     /// The one device to run on [default: the first GPU, or else cpu:0]
     #[arg(long, value_name = "DEVICE", value_parser = one_device)]
     devices: Option<Device>,
+    #[command(flatten)]
+    timeline: Timeline,
 }
 
 fn temperature(text: &str) -> Result<f64, &'static str> {
@@ -125,7 +130,8 @@ fn is_closed_pipe(error: &(dyn Error + 'static)) -> bool {
 }
 
 fn main() -> ExitCode {
-    match generate(&Options::parse(), &mut io::stdout(), &mut io::stderr()) {
+    let options = Options::parse();
+    match options.timeline.record(|| generate(&options, &mut io::stdout(), &mut io::stderr())) {
         Err(error) if !is_closed_pipe(&*error) => {
             eprintln!("error: {error}");
             ExitCode::FAILURE

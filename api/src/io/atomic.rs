@@ -19,10 +19,10 @@ const SUFFIX: &str = ".partial";
 const MAX_LINKS: usize = 40;
 
 /// Where the new contents go.
-pub(super) type Sink<'a> = BufWriter<&'a File>;
+pub(crate) type Sink<'a> = BufWriter<&'a File>;
 
 /// Gives `path` the contents that `write` makes. On `Err` it keeps those that it had.
-pub(super) fn replace(path: &Path, write: impl FnOnce(&mut Sink) -> Result<()>) -> Result<()> {
+pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut Sink) -> Result<()>) -> Result<()> {
     let target = follow_links(path)?;
     let old = fs::metadata(&target).ok();
     if let Some(old) = &old {

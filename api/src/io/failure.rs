@@ -8,7 +8,7 @@ use cantus_runtime::error;
 use crate::{Error, Result};
 
 /// An error of the operating system.
-pub(super) fn system(cause: impl Display) -> Error {
+pub(crate) fn system(cause: impl Display) -> Error {
     error!(Io, "{cause}")
 }
 
@@ -18,7 +18,7 @@ pub(super) fn reading<T>(path: &Path, body: impl FnOnce() -> Result<T>) -> Resul
 }
 
 /// Runs `body`, and names `path` in its error.
-pub(super) fn writing<T>(path: &Path, body: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn writing<T>(path: &Path, body: impl FnOnce() -> Result<T>) -> Result<T> {
     body().map_err(|error| error.prefixed(&format!("cannot save {}: ", path.display())))
 }
 

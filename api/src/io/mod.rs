@@ -10,11 +10,11 @@
 //! Every save is atomic, and every load into existing state changes all of it or none.
 
 mod archive;
-mod atomic;
+pub(crate) mod atomic;
 mod checkpoint;
 mod detect;
 mod entry;
-mod failure;
+pub(crate) mod failure;
 mod files;
 mod matching;
 mod modules;

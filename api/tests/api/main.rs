@@ -25,4 +25,6 @@ mod pitfalls;
 mod pytorch_edges;
 mod scaling;
 mod schedules;
+mod split;
+mod trace;
 mod transforms;

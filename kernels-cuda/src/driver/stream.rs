@@ -4,11 +4,15 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::sync::LazyLock;
+use std::time::Duration;
 
-use cantus_runtime::Result;
-use cudarc::driver::sys::{CUevent, CUevent_flags, CUfunction, CUstream, CUstream_flags};
+use cantus_runtime::{Result, error};
+use cudarc::driver::sys::{
+    self, CUevent, CUevent_flags, CUfunction, CUresult, CUstream, CUstream_flags,
+};
 
-use super::{Context, call};
+use super::{Context, call, check};
 
 /// A queue of work that runs in order, and apart from every other stream.
 pub struct Stream(CUstream);
@@ -24,6 +28,8 @@ pub struct Function(CUfunction);
 unsafe impl Send for Stream {}
 // SAFETY: as above.
 unsafe impl Send for Event {}
+// SAFETY: as above, and the driver synchronises calls on an event.
+unsafe impl Sync for Event {}
 
 impl Stream {
     /// A new stream.
@@ -41,8 +47,17 @@ impl Stream {
 
     /// An event behind all that is queued.
     pub fn record(&self) -> Result<Event> {
+        self.record_with(CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    /// As [`record`](Self::record), but the event notes when it is reached.
+    pub fn record_timed(&self) -> Result<Event> {
+        self.record_with(CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn record_with(&self, timing: CUevent_flags) -> Result<Event> {
         let sleeps = CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
-        let (mut raw, flags) = (null_mut(), sleeps | CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        let (mut raw, flags) = (null_mut(), sleeps | timing as u32);
         // SAFETY: it writes one handle.
         unsafe { call!(cuEventCreate(&mut raw, flags)) }?;
         let event = Event(raw);
@@ -124,6 +139,22 @@ impl Event {
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the handle is alive.
         unsafe { call!(cuEventSynchronize(self.0)) }
+    }
+
+    /// The time from `earlier` to this. Both are timed, and have been reached.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        type Elapsed = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult;
+        const NAME: &str = "cuEventElapsedTime";
+        // cudarc has only the `_v2` of CUDA 12.8, which older drivers lack.
+        static ELAPSED: LazyLock<Option<Elapsed>> = LazyLock::new(|| {
+            // SAFETY: an event exists, so the driver is loaded, for good. This is the function's type.
+            unsafe { sys::culib().get::<Elapsed>(NAME.as_bytes()).ok().map(|symbol| *symbol) }
+        });
+        let elapsed = ELAPSED.ok_or_else(|| error!(Device, "the driver has no `{NAME}`"))?;
+        let mut milliseconds = 0.0;
+        // SAFETY: both handles are alive, and it writes one number.
+        check(NAME, unsafe { elapsed(&mut milliseconds, earlier.0, self.0) })?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
     }
 }
 

@@ -177,6 +177,14 @@ impl Chain {
         }
     }
 
+    /// The call and the primitive of each link, and its output if that is still wanted.
+    pub fn links(&self) -> impl Iterator<Item = (Call, &'static str, Option<&Output>)> {
+        self.0.iter().map(|link| {
+            let primitive = link.program.single_step().map_or("map", |step| step.op.name());
+            (link.call, primitive, link.output.as_ref())
+        })
+    }
+
     /// The outputs that are still to be made.
     pub fn into_outputs(self) -> impl Iterator<Item = Output> {
         self.0.into_iter().filter_map(|link| link.output)

@@ -6,6 +6,7 @@ use super::line::Line;
 use super::{Kind, Library};
 use crate::job::{Output, Task};
 use crate::op::Fill;
+use crate::trace::{self, Work};
 use crate::{Array, Arrays, Buffer, Call, DType, Layout, Op, Result, Scalar, waiting};
 
 /// A collective that is ready to run. It owns its memory, which nothing else writes meanwhile.
@@ -108,6 +109,9 @@ pub(super) fn post(
         handles.push(handle);
     }
     line.post(inputs, move |number, inputs| {
+        let outputs = waiting_parts.iter().map(|part| &part.3);
+        let open =
+            trace::is_on().then(|| Work::begin_collective(kind.name(), call, &inputs, outputs));
         let prepare = || {
             let (mut inputs, first) = (inputs.into_iter(), &waiting_parts[0].3);
             let (dtype, mut len) = (first.dtype, first.layout.len());
@@ -134,6 +138,9 @@ pub(super) fn post(
             0 => Ok(exchange),
             _ => library.run(exchange),
         });
+        if let Some(Some(open)) = open {
+            open.end(None);
+        }
         let mut targets = done.map(|exchange| exchange.targets.into_iter());
         for (_, _, device, output) in waiting_parts {
             let blame = |error: &mut crate::Error| error.clone().during(call, [], Some(device));

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use crate::memory::BufferSlot;
-use crate::sched::{self, Mailbox, run_in_order};
+use crate::sched::{self, Mailbox, Promise, run_in_order};
 use crate::{Array, Buffer, Error, Load, waiting};
 
 const RUN_AHEAD: Load = Load { ops: 1024, bytes: usize::MAX };
@@ -11,6 +13,8 @@ const RUN_AHEAD: Load = Load { ops: 1024, bytes: usize::MAX };
 struct Job {
     inputs: Vec<Array>,
     work: Box<dyn FnOnce(u64, Vec<Array>) + Send>,
+    /// Whether it takes a number. One that only this process posts must not.
+    is_counted: bool,
 }
 
 impl sched::Job for Job {
@@ -37,7 +41,21 @@ impl sched::Job for Job {
     fn fail(self, _: Error) {}
 }
 
+#[derive(Clone)]
 pub(super) struct Line(Arc<Mailbox<Job>>);
+
+static LINES: Mutex<Vec<Line>> = Mutex::new(Vec::new());
+
+/// Waits for all collectives that are queued.
+pub(crate) fn wait_for_lines() {
+    let lines = LINES.lock().clone();
+    for line in lines {
+        let (promise, done) = Promise::<(), Error>::new();
+        let work = Box::new(move |_, _| promise.fill(Ok(())));
+        line.0.post(Job { inputs: Vec::new(), work, is_counted: false }, 0, false);
+        done.wait();
+    }
+}
 
 impl Line {
     /// If no thread can be started, or it dies, all work fails.
@@ -51,14 +69,20 @@ impl Line {
         let mailbox = Arc::new(Mailbox::new(RUN_AHEAD));
         let serving = Serving(mailbox.clone());
         let _ = std::thread::Builder::new().name(format!("cantus {name}")).spawn(move || {
-            run_in_order(&serving.0, |number, job: Job| (job.work)(number, job.inputs));
+            let mut uncounted = 0;
+            run_in_order(&serving.0, |number, job: Job| {
+                (job.work)(number - uncounted, job.inputs);
+                uncounted += u64::from(!job.is_counted);
+            });
         });
+        LINES.lock().push(Self(mailbox.clone()));
         Self(mailbox)
     }
 
     /// Queues `work`, which gets its sequence number and `inputs` once each is filled or has failed.
     pub fn post(&self, inputs: Vec<Array>, work: impl FnOnce(u64, Vec<Array>) + Send + 'static) {
         inputs.iter().for_each(Array::hasten);
-        self.0.post(Job { inputs, work: Box::new(work) }, 0, waiting::may_wait_for_room());
+        let job = Job { inputs, work: Box::new(work), is_counted: true };
+        self.0.post(job, 0, waiting::may_wait_for_room());
     }
 }

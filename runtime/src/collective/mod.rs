@@ -14,6 +14,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 
 pub use delegate::{Delegate, set_timeout, timeout};
 pub use exchange::Exchange;
+pub(crate) use line::wait_for_lines;
 pub(crate) use ranks::leave_at_exit;
 pub use ranks::{Place, Ranks, Transport};
 

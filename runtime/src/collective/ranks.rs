@@ -17,6 +17,7 @@ use super::header::{Header, check_paired};
 use super::line::Line;
 use super::{Kind, Library, PROVIDER, timeout};
 use crate::sched::Promise;
+use crate::trace::{self, Work};
 use crate::{Array, Buffer, Call, DType, Device, Error, Layout, Result, error, waiting};
 
 /// Where a process stands among those that were started together.
@@ -144,10 +145,15 @@ impl Ranks {
         let (handle, output) = Array::promised(device, Layout::packed(&[0])?, DType::Bool);
         let call = Call::current_or("commit");
         self.line.post(verdicts, move |number, verdicts| {
+            let open = trace::is_on()
+                .then(|| Work::begin_collective("verdict", call, &verdicts, [&output]));
             let own = verdicts.iter().try_for_each(|verdict| verdict.operand().map(drop));
             let (name, signature) = (call.name.into(), String::new());
             let status = own.map(|()| Vec::new());
             let agreed = self.agree(Header { number, name, signature, status });
+            if let Some(Some(open)) = open {
+                open.end(None);
+            }
             output.promise.fill(agreed.map(|_| Buffer::empty()));
         });
         Ok(handle)

@@ -106,6 +106,11 @@ impl<T, E: Failure> Promise<T, E> {
         Arc::ptr_eq(&self.0, slot)
     }
 
+    /// The slot that it writes.
+    pub fn slot(&self) -> &Slot<T, E> {
+        &self.0
+    }
+
     /// Whether all readers are gone. None can come back.
     pub fn is_unread(&mut self) -> bool {
         Arc::get_mut(&mut self.0).is_some()

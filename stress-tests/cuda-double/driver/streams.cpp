@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <deque>
+#include <optional>
 #include <random>
 #include <thread>
 #include <vector>
@@ -37,6 +38,8 @@ struct Stream {
 struct Event {
     Context* context;
     Mark recorded;
+    bool is_timed;
+    std::optional<std::chrono::steady_clock::time_point> reached;
 };
 
 namespace {
@@ -116,7 +119,7 @@ Status cuStreamWaitEvent(Stream* stream, Event* event, unsigned flags) {
 Status cuEventCreate(Event** event, unsigned flags) {
     return in_context([&] {
         if (flags > 7) return invalid_value;
-        *event = new Event{current, {}};
+        *event = new Event{current, {}, !(flags & 2), {}};
         return success;
     });
 }
@@ -125,6 +128,18 @@ Status cuEventRecord(Event* event, Stream* stream) {
     return in_context([&] {
         if (!is_own(stream)) return refuse_stream();
         if (event->context != current) return refuse(invalid_handle, "not this context's event");
+        if (event->is_timed) {
+            const auto stamp = [event] {
+                event->reached = std::chrono::steady_clock::now();
+                return Fault{};
+            };
+            event->reached.reset();
+            if (stream->pending.empty()) {
+                stamp();
+            } else {
+                stream->pending.push_back({stamp, {}});
+            }
+        }
         event->recorded = stream->end();
         return success;
     });
@@ -142,6 +157,19 @@ Status cuEventSynchronize(Event* event) {
         wait_for(mark);
     }
     return context->fatal;
+}
+
+Status cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+    return in_context([&] {
+        for (const Event* event : {start, end}) {
+            if (event->context != current) return refuse(invalid_handle, "not this context's event");
+            if (!event->is_timed) return refuse(invalid_handle, "the time of an untimed event");
+            if (!event->reached) return refuse(invalid_handle, "the time of an event to come");
+        }
+        const std::chrono::duration<float, std::milli> between = *end->reached - *start->reached;
+        *milliseconds = between.count();
+        return success;
+    });
 }
 
 Status cuEventDestroy_v2(Event* event) {

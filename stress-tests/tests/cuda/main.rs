@@ -18,4 +18,5 @@ mod oracle;
 mod pitfalls;
 mod primitives;
 mod process;
+mod trace;
 mod updates;
