@@ -16,6 +16,8 @@ mod saving;
 #[cfg(test)]
 mod tests;
 mod text;
+#[path = "../timeline/mod.rs"]
+mod timeline;
 
 use std::error::Error;
 use std::fs;
@@ -31,6 +33,7 @@ use network::{Size, positive};
 use run::Run;
 use saving::{Checkpoints, Resumable, check_output};
 use text::Text;
+use timeline::Timeline;
 
 /// Trains a GPT on the characters of a text, and prints a sample and its validation loss.
 #[derive(Parser)]
@@ -61,6 +64,8 @@ struct Options {
     plot: Option<PathBuf>,
     #[command(flatten)]
     checkpoints: Checkpoints,
+    #[command(flatten)]
+    timeline: Timeline,
 }
 
 impl Options {
@@ -146,7 +151,8 @@ fn train(options: &Options, out: &mut dyn Write) -> Result<(), Box<dyn Error>> {
 }
 
 fn main() -> ExitCode {
-    match train(&Options::parse(), &mut io::stdout()) {
+    let options = Options::parse();
+    match options.timeline.record(|| train(&options, &mut io::stdout())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");

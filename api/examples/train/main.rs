@@ -12,6 +12,8 @@ mod run;
 mod saving;
 #[cfg(test)]
 mod tests;
+#[path = "../timeline/mod.rs"]
+mod timeline;
 
 use std::error::Error;
 use std::io::{self, Write};
@@ -27,6 +29,7 @@ use idx::{Dataset, Examples};
 use networks::{Mlp, cnn};
 use run::{Network, Run};
 use saving::{Checkpoints, Resumable, check_output};
+use timeline::Timeline;
 
 /// Trains a network on Fashion-MNIST, data-parallel, and prints its test accuracy.
 #[derive(Parser)]
@@ -55,6 +58,8 @@ struct Options {
     /// Writes the trained weights there, as safetensors
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
+    #[command(flatten)]
+    timeline: Timeline,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -169,7 +174,8 @@ fn train_network<N: Network>(
 }
 
 fn main() -> ExitCode {
-    match train(&Options::parse(), &mut io::stdout()) {
+    let options = Options::parse();
+    match options.timeline.record(|| train(&options, &mut io::stdout())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
