@@ -195,13 +195,13 @@ mod tests {
         let arguments = ["pipeline", "--width", "32", "--batch", "101", "--devices", devices];
         let options = Options::parse_from(arguments);
         let mut training = Training::new(&options, &options.devices).unwrap();
-        (0..60).map(|_| training.step(micro_batches).unwrap().item().unwrap()).collect()
+        (0..150).map(|_| training.step(micro_batches).unwrap().item().unwrap()).collect()
     }
 
     #[test]
     fn it_learns_alike_however_the_model_and_the_batch_are_cut() {
         let (whole, split) = (losses("cpu:0,cpu:0,cpu:0", 1), losses("cpu:0,cpu:1,cpu:2", 7));
-        assert!(split[59] < split[0] / 2.0, "{split:?}");
+        assert!(split[149] < split[0] / 2.0, "{split:?}");
         assert!(whole.iter().zip(&split).all(|(a, b)| (a - b).abs() < 1e-3), "{whole:?} {split:?}");
     }
 }

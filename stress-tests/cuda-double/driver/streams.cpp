@@ -147,7 +147,8 @@ Status cuEventRecord(Event* event, Stream* stream) {
 
 Status cuEventSynchronize(Event* event) {
     std::unique_lock guard(lock);
-    const auto [context, mark] = *event;
+    const Context* context = event->context;
+    const Mark mark = event->recorded;
     if (!context) return refuse(invalid_handle, "a wait for a destroyed event");
     if (!is_reached(mark)) {
         // Lets the host run ahead, even if one of its threads waits for each event at once.
