@@ -45,9 +45,7 @@ def record(layer: nn.Module, inputs: list[Tensor], call: Call) -> dict[str, Any]
     run()
     outputs = run()
     # Unequal weights, since the plain sum of a normalised output has no gradient.
-    terms = [
-        (y.flatten() * (torch.arange(y.numel()) + 1.0).sin()).sum() for y in outputs
-    ]
+    terms = [(y.flatten() * (torch.arange(y.numel()) + 1.0).sin()).sum() for y in outputs]
     torch.stack(terms).sum().backward()
     layer.eval()
     evaluated = run()
@@ -57,9 +55,7 @@ def record(layer: nn.Module, inputs: list[Tensor], call: Call) -> dict[str, Any]
         "inputs": [encode(x) for x in inputs],
         "outputs": [encode(y) for y in outputs],
         "input_gradients": [None if x.grad is None else encode(x.grad) for x in inputs],
-        "gradients": {
-            name: encode(param.grad) for name, param in layer.named_parameters()
-        },
+        "gradients": {name: encode(param.grad) for name, param in layer.named_parameters()},
         "buffers": {name: encode(buffer) for name, buffer in layer.named_buffers()},
         "evaluated": None if same else [encode(y) for y in evaluated],
     }
@@ -75,18 +71,10 @@ def plain_cases() -> Iterator[Case]:
     yield case("embedding", nn.Embedding(5, 2), tokens)
     yield case("embedding_padded", nn.Embedding(5, 2, padding_idx=-2), tokens)
     yield case("conv1d", nn.Conv1d(4, 2, 3, 2, 1, 2, groups=2), draw(2, 4, 7))
-    yield case(
-        "conv1d_same", nn.Conv1d(2, 3, 3, padding="same", bias=False), draw(2, 5)
-    )
-    yield case(
-        "conv2d", nn.Conv2d(2, 4, (2, 3), (2, 1), (1, 0), (1, 2), 2), draw(2, 2, 4, 6)
-    )
-    yield case(
-        "conv_transpose1d", nn.ConvTranspose1d(4, 6, 3, 2, 1, 1, 2), draw(2, 4, 3)
-    )
-    layer = nn.ConvTranspose2d(
-        2, 3, (2, 3), (2, 1), (0, 1), (1, 0), bias=False, dilation=(1, 2)
-    )
+    yield case("conv1d_same", nn.Conv1d(2, 3, 3, padding="same", bias=False), draw(2, 5))
+    yield case("conv2d", nn.Conv2d(2, 4, (2, 3), (2, 1), (1, 0), (1, 2), 2), draw(2, 2, 4, 6))
+    yield case("conv_transpose1d", nn.ConvTranspose1d(4, 6, 3, 2, 1, 1, 2), draw(2, 4, 3))
+    layer = nn.ConvTranspose2d(2, 3, (2, 3), (2, 1), (0, 1), (1, 0), bias=False, dilation=(1, 2))
     yield case("conv_transpose2d", layer, draw(1, 2, 2, 3))
     yield case("layer_norm", nn.LayerNorm([2, 3]), draw(2, 2, 3))
     yield case("layer_norm_no_bias", nn.LayerNorm(4, eps=0.1, bias=False), draw(2, 4))
@@ -94,9 +82,7 @@ def plain_cases() -> Iterator[Case]:
     yield case("rms_norm", nn.RMSNorm(4), draw(2, 4))
     yield case("group_norm", nn.GroupNorm(2, 4, eps=0.01), draw(2, 4, 3))
     yield case("batch_norm1d", nn.BatchNorm1d(3), draw(4, 3))
-    yield case(
-        "batch_norm2d", nn.BatchNorm2d(2, eps=0.01, momentum=0.3), draw(2, 2, 2, 3)
-    )
+    yield case("batch_norm2d", nn.BatchNorm2d(2, eps=0.01, momentum=0.3), draw(2, 2, 2, 3))
     yield case("batch_norm3d", nn.BatchNorm3d(2, affine=False), draw(2, 2, 2, 1, 2))
     yield case(
         "batch_norm_untracked",
@@ -127,11 +113,7 @@ def rotate(x: Tensor, adjacent: bool, features: int, base: float) -> Tensor:
     pairs = (part[..., 0::2], part[..., 1::2]) if adjacent else part.chunk(2, -1)
     angles = torch.arange(x.shape[-2])[:, None] / base ** (torch.arange(half) / half)
     z = torch.complex(*pairs) * torch.exp(1j * angles)
-    turned = (
-        torch.view_as_real(z).flatten(-2)
-        if adjacent
-        else torch.cat([z.real, z.imag], -1)
-    )
+    turned = torch.view_as_real(z).flatten(-2) if adjacent else torch.cat([z.real, z.imag], -1)
     return torch.cat([turned, x[..., features:]], -1)
 
 
@@ -171,17 +153,13 @@ def attention_cases() -> Iterator[Case]:
         "attention_cross",
         layer(),
         [draw(2, 2, 4), draw(2, 3, 4), draw(2, 3, 4), seen, real],
-        lambda f, q, k, v, seen, real: f(
-            q, k, v, key_padding_mask=~real, attn_mask=~seen
-        )[0],
+        lambda f, q, k, v, seen, real: f(q, k, v, key_padding_mask=~real, attn_mask=~seen)[0],
     )
     yield (
         "attention_widths",
         layer(kdim=3, vdim=2),
         [draw(2, 2, 4), draw(2, 3, 3), draw(2, 3, 2), draw(2, 3), real],
-        lambda f, q, k, v, added, real: f(
-            q, k, v, real.double().log(), attn_mask=added
-        )[0],
+        lambda f, q, k, v, added, real: f(q, k, v, real.double().log(), attn_mask=added)[0],
     )
     yield decoder("attention_halves", 2, 1, 4, False, 4, 10_000.0)
     yield decoder("attention_adjacent", 2, 1, 5, True, 4, 50.0)
@@ -217,9 +195,7 @@ def main() -> None:
         for name, layer, inputs, call in cases
     ]
     FIXTURE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    print(
-        f"{len(cases)} cases from PyTorch {torch.__version__}: {FIXTURE.stat().st_size} bytes"
-    )
+    print(f"{len(cases)} cases from PyTorch {torch.__version__}: {FIXTURE.stat().st_size} bytes")
 
 
 if __name__ == "__main__":
