@@ -190,8 +190,9 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     cases = [*plain_cases(), *attention_cases(), *recurrent_cases()]
+    encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
     lines = [
-        f'"{name}":{json.dumps(record(layer, inputs, call), separators=(",", ":"), allow_nan=False)}'
+        f'"{name}":{encoder.encode(record(layer, inputs, call))}'
         for name, layer, inputs, call in cases
     ]
     FIXTURE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
