@@ -1,6 +1,6 @@
 //! Records what all devices do, while somebody asks for that.
 //!
-//! Whoever runs work asks [`is_on`], which is all that it costs otherwise. A recording holds no tensor,
+//! Whoever runs work asks `is_on`, which is all that it costs otherwise. A recording holds no tensor,
 //! so it changes no donation and no fusion: it knows results by the addresses of their slots.
 
 mod event;
