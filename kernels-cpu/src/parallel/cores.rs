@@ -83,11 +83,13 @@ impl Region {
     }
 
     fn claim(&self) -> bool {
-        self.claimed.fetch_add(1, Relaxed) < self.chunks
+        self.claimed.fetch_add(1, Release) < self.chunks
     }
 
+    /// A helper that has begun is counted by the chunk that it has claimed. That count is read first, so
+    /// one that begins in between is missed rather than counted twice.
     fn wants_help(&self) -> bool {
-        self.claimed.load(Relaxed) + self.helpers.load(Relaxed) < self.chunks
+        self.claimed.load(Acquire) + self.invited.load(Relaxed) < self.chunks
     }
 
     /// Takes chunks on a worker, unless it has been called off. Returns whether it may keep its core.
