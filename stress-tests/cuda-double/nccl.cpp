@@ -32,7 +32,9 @@ Status cuStreamWaitEvent(Stream*, Event*, unsigned);
 enum class Nccl { success = 0, system_error = 2, invalid_argument = 4, invalid_usage = 5 };
 enum class Number { u8 = 1, i64 = 4, f32 = 7, f64 = 8 };
 // The values of NCCL_DOUBLE_FAULT.
-enum Misdeed { none, fails_to_start, sums_wrongly, hangs_at_start, hangs_after_its_check };
+enum Misdeed {
+    none, fails_to_start, sums_wrongly, hangs_at_start, hangs_after_its_check, hangs_always
+};
 
 struct UniqueId {
     char folder[128];
@@ -173,7 +175,7 @@ Nccl launch(std::vector<Call> calls) {
     if (calls.size() != (clique.folder.empty() ? size_t(clique.size) : 1)) {
         return misuse("a group must hold one call for each member in this process");
     }
-    if (commits(hangs_after_its_check) && clique.calls > 0) hang();
+    if (commits(hangs_always) || (commits(hangs_after_its_check) && clique.calls > 0)) hang();
     long number;
     {
         std::lock_guard guard(lock);
@@ -259,6 +261,9 @@ Nccl ncclCommAbort(Comm* comm) {
     std::lock_guard guard(lock);
     if (comm->aborted) return misuse("a communicator was aborted twice");
     comm->aborted = true;
+    if (const char* log = std::getenv("NCCL_DOUBLE_LOG"); log && commits(hangs_always)) {
+        std::ofstream(std::string(log) + ".aborted");
+    }
     return Nccl::success;
 }
 

@@ -177,6 +177,21 @@ fn plain_copies_serve_when_nccl_hangs_at_its_start() {
 }
 
 #[test]
+fn a_group_whose_check_hangs_is_aborted_and_plain_copies_serve() {
+    logged(&[("NCCL_DOUBLE_FAULT", "5")], |gpus, _| {
+        World::current().unwrap().set_timeout(Duration::from_secs(2));
+        check_against_cpu(&gpus, DType::F32, 5);
+        let mark = std::env::var("NCCL_DOUBLE_LOG").unwrap() + ".aborted";
+        // The abort has a thread of its own.
+        let is_aborted = |_| {
+            std::thread::sleep(Duration::from_millis(10));
+            std::fs::exists(&mark).unwrap()
+        };
+        assert!((0..3000).any(is_aborted));
+    });
+}
+
+#[test]
 fn a_collective_that_hangs_fails_in_time_and_the_gpus_go_on() {
     logged(&[("NCCL_DOUBLE_FAULT", "4")], |gpus, _| {
         World::current().unwrap().set_timeout(Duration::from_secs(2));
