@@ -30,6 +30,7 @@
 //! that cannot run gives a failed tensor, and whatever looks at that tensor returns the [`Error`].
 
 #![forbid(unsafe_code)]
+#![warn(missing_debug_implementations)]
 
 // So that the derive's paths also resolve inside this crate.
 extern crate self as cantus;

@@ -103,8 +103,10 @@ pub trait Module {
         })
     }
 
-    /// Freezes all its parameters, or lets them train again. Running statistics follow
-    /// [`set_training`](Self::set_training) instead.
+    /// Freezes all its parameters, or lets them train again. Optimizers pass over frozen ones.
+    ///
+    /// Running statistics follow [`set_training`](Self::set_training) instead, so to keep a part with
+    /// batch norm as it is, call both.
     fn set_trainable(&self, trainable: bool) {
         self.visit("", &mut |_, param| param.set_trainable(trainable));
     }

@@ -18,6 +18,13 @@ pub enum Category {
     Complex,
 }
 
+impl Category {
+    /// The kind of `dtype`. As a public method of that, it would be a part of the API of `cantus`.
+    pub const fn of(dtype: DType) -> Self {
+        dtype.category()
+    }
+}
+
 macro_rules! dtypes {
     ($($variant:ident $name:literal $size:literal $category:ident $doc:literal,)*) => {
         /// The type of a tensor's elements.
@@ -41,8 +48,7 @@ macro_rules! dtypes {
                 match self { $(DType::$variant => $size,)* }
             }
 
-            #[doc(hidden)]
-            pub const fn category(self) -> Category {
+            pub(crate) const fn category(self) -> Category {
                 match self { $(DType::$variant => Category::$category,)* }
             }
         }

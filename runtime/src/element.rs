@@ -1,8 +1,8 @@
 //! The Rust types behind the dtypes, and typed access to packed bytes.
 
-use std::fmt::Debug;
+use std::fmt::{self, Debug};
 
-use bytemuck::{CheckedBitPattern, NoUninit, checked};
+use bytemuck::checked;
 use half::{bf16, f16};
 use num_complex::Complex;
 
@@ -17,13 +17,12 @@ pub type c64 = Complex<f32>;
 pub type c128 = Complex<f64>;
 
 mod sealed {
-    pub trait Sealed {}
+    /// The bounds are here so that the public trait names no other crate.
+    pub trait Sealed: bytemuck::NoUninit + bytemuck::CheckedBitPattern {}
 }
 
 /// A Rust type that tensors can hold. There is one for each [`DType`].
-pub trait Element:
-    sealed::Sealed + NoUninit + CheckedBitPattern + Debug + Default + PartialEq + Send + Sync
-{
+pub trait Element: sealed::Sealed + Copy + Debug + Default + PartialEq + Send + Sync {
     /// Its dtype.
     const DTYPE: DType;
 
@@ -122,12 +121,12 @@ pub struct Elements<'a> {
     dtype: DType,
 }
 
-impl<'a> Elements<'a> {
-    #[doc(hidden)]
-    pub fn new(bytes: &'a [u8], shape: &'a [usize], dtype: DType) -> Self {
-        Self { bytes, shape, dtype }
-    }
+/// Makes [`Elements`]. It is no method, since users of `cantus` could call that.
+pub fn elements<'a>(bytes: &'a [u8], shape: &'a [usize], dtype: DType) -> Elements<'a> {
+    Elements { bytes, shape, dtype }
+}
 
+impl<'a> Elements<'a> {
     /// The tensor's shape.
     pub fn shape(&self) -> &'a [usize] {
         self.shape
@@ -152,12 +151,12 @@ pub struct ElementsMut<'a> {
     dtype: DType,
 }
 
-impl<'a> ElementsMut<'a> {
-    #[doc(hidden)]
-    pub fn new(bytes: &'a mut [u8], shape: &'a [usize], dtype: DType) -> Self {
-        Self { bytes, shape, dtype }
-    }
+/// Makes [`ElementsMut`].
+pub fn elements_mut<'a>(bytes: &'a mut [u8], shape: &'a [usize], dtype: DType) -> ElementsMut<'a> {
+    ElementsMut { bytes, shape, dtype }
+}
 
+impl<'a> ElementsMut<'a> {
     /// The tensor's shape.
     pub fn shape(&self) -> &'a [usize] {
         self.shape
@@ -173,5 +172,17 @@ impl<'a> ElementsMut<'a> {
         check_dtype::<T>(self.dtype)?;
         checked::try_cast_slice_mut(self.bytes)
             .map_err(|why| error!(Kernel, "invalid elements: {why}"))
+    }
+}
+
+impl Debug for Elements<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Elements({}{:?})", self.dtype, self.shape)
+    }
+}
+
+impl Debug for ElementsMut<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ElementsMut({}{:?})", self.dtype, self.shape)
     }
 }

@@ -38,6 +38,8 @@ pub enum ErrorKind {
 }
 
 /// Why an op failed, with the op, its operands, its device and the line that called it.
+///
+/// It is cheap to clone. Match on its [`kind`](Self::kind): the text is for people, and may change.
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
@@ -120,8 +122,8 @@ impl Error {
         self.0.serial == other.0.serial
     }
 
-    /// The same error, with `prefix` before its message.
-    #[doc(hidden)]
+    /// The same error, with `prefix` before its message. Its kind, op and line stay.
+    #[must_use]
     pub fn prefixed(mut self, prefix: &str) -> Self {
         Arc::make_mut(&mut self.0).message.insert_str(0, prefix);
         self
@@ -147,6 +149,13 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// It has the kind [`ErrorKind::Io`], so that a dataset can read files with `?`.
+impl From<std::io::Error> for Error {
+    fn from(cause: std::io::Error) -> Self {
+        Self::new(ErrorKind::Io, cause.to_string())
+    }
+}
 
 impl Failure for Error {
     fn abandoned() -> Self {

@@ -4,12 +4,17 @@ use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use crate::{Array, DType, Element, Elements, Error, Result, Scalar, ensure, error, waiting};
+use crate::{Array, DType, Element, Error, Result, Scalar, elements, ensure, error, waiting};
 
 /// A read in progress. Await it on any executor, or call [`wait`](Self::wait). Dropping it cancels
 /// nothing and loses nothing.
 #[must_use = "a read gives its values only when awaited or waited for"]
 pub struct Reading(Result<Array>);
+
+/// A read that gives `error`. It is no method, since users of `cantus` could call that.
+pub fn failed_reading(error: Error) -> Reading {
+    Reading(Err(error))
+}
 
 impl Reading {
     /// Starts to bring `array` to the host.
@@ -18,17 +23,20 @@ impl Reading {
         array.on_host().map(|array| Self(Ok(array)))
     }
 
-    /// A read that gives `error`.
-    #[doc(hidden)]
-    pub fn failed(error: Error) -> Self {
-        Self(Err(error))
-    }
-
     /// Blocks until the values are there.
     pub fn wait(self) -> Result<Data> {
         let array = self.0?;
         waiting::wait(&array.slot)?;
         Ok(Data(array))
+    }
+}
+
+impl fmt::Debug for Reading {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Ok(array) => write!(f, "Reading({}{:?})", array.dtype(), array.shape()),
+            Err(error) => write!(f, "Reading(failed: {error})"),
+        }
     }
 }
 
@@ -70,7 +78,7 @@ impl Data {
 
     /// The values, without a copy. Fails unless `T` is their type.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
-        Elements::new(self.as_bytes(), self.shape(), self.dtype()).as_slice()
+        elements(self.as_bytes(), self.shape(), self.dtype()).as_slice()
     }
 
     /// The values. Fails unless `T` is their type.
@@ -94,7 +102,7 @@ impl Data {
     pub fn get(&self, position: usize) -> Option<Scalar> {
         let size = self.dtype().size();
         let bytes = self.as_bytes().get(position.checked_mul(size)?..)?.get(..size)?;
-        let one = Elements::new(bytes, &[], self.dtype());
+        let one = elements(bytes, &[], self.dtype());
         crate::with_element!(self.dtype(), T => Some(one.as_slice::<T>().ok()?[0].to_scalar()))
     }
 }

@@ -88,14 +88,11 @@ impl Gpt2 {
                 misfit(format!("{blocks} blocks, and `n_layer` is {}", config.n_layer)).into()
             );
         }
-        let loaded = |device: &Device| -> Outcome<Self> {
-            let model = Self::new(config, device)?;
-            io::load_module(&state, &model).map_err(|error| misfit(error.to_string()))?;
-            Ok(model)
-        };
-        // First without data, so that a wrong size in the configuration takes no memory.
-        loaded(&Device::meta())?;
-        loaded(device)
+        // Without data, so that no weight is held twice, and a wrong size takes no memory.
+        let mut model = Self::new(config, &Device::meta())?;
+        io::load_module_to(&state, &mut model, device)
+            .map_err(|error| misfit(error.to_string()))?;
+        Ok(model)
     }
 
     /// An empty cache for each block, with room for `length` tokens.

@@ -4,12 +4,13 @@ use std::ops::RangeFull;
 
 use cantus_runtime::{Shape, ensure};
 
+use super::sealed::Sealed;
 use super::{Ints, List};
 use crate::Result;
 
 /// The axes of a reduction: one axis, a list, or `..` for all. Wrap them in [`keep`] to leave them in
 /// the result with length one. An empty list reduces nothing.
-pub trait Axes {
+pub trait Axes: Sealed {
     #[doc(hidden)]
     fn to_set(&self) -> AxisSet;
 }
@@ -24,8 +25,7 @@ pub fn keep<A: Axes>(axes: A) -> Keep<A> {
     Keep(axes)
 }
 
-#[doc(hidden)]
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct AxisSet {
     /// `None` is every axis.
     pub(crate) axes: Option<List>,

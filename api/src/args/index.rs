@@ -5,6 +5,7 @@ use std::ops::{Range, RangeFrom, RangeFull, RangeInclusive, RangeTo, RangeToIncl
 use cantus_runtime::{self as runtime, ensure};
 
 use super::Int;
+use super::sealed::{Sealed, SealedIndices};
 use crate::{Result, Tensor};
 
 /// Inserts an axis of length one, like Python's `None`.
@@ -24,7 +25,7 @@ pub struct Span {
 }
 
 /// An end of a [`span`]: an integer, or `..` to leave it open.
-pub trait Bound {
+pub trait Bound: Sealed {
     #[doc(hidden)]
     fn to_bound(self) -> Option<i64>;
 }
@@ -121,16 +122,20 @@ conversions! {
 }
 
 /// One [`Index`], a tuple of them, or a slice of them when their number is known only at run time.
-pub trait Indices {
+pub trait Indices: SealedIndices {
     #[doc(hidden)]
     fn into_indices(self) -> Vec<Index>;
 }
+
+impl<T: Into<Index>> SealedIndices for T {}
 
 impl<T: Into<Index>> Indices for T {
     fn into_indices(self) -> Vec<Index> {
         vec![self.into()]
     }
 }
+
+impl SealedIndices for &[Index] {}
 
 impl Indices for &[Index] {
     fn into_indices(self) -> Vec<Index> {
@@ -140,6 +145,8 @@ impl Indices for &[Index] {
 
 macro_rules! tuples {
     ($(($($item:ident $field:tt),*))*) => {$(
+        impl<$($item: Into<Index>),*> SealedIndices for ($($item,)*) {}
+
         impl<$($item: Into<Index>),*> Indices for ($($item,)*) {
             fn into_indices(self) -> Vec<Index> {
                 vec![$(self.$field.into()),*]

@@ -3,12 +3,13 @@
 use cantus_runtime::{Shape, error};
 use smallvec::{SmallVec, smallvec};
 
+use super::sealed::Sealed;
 use crate::Result;
 
 pub(crate) type List = SmallVec<[i64; 4]>;
 
 /// An integer argument, signed or not. As an axis or position, a negative one counts from the end.
-pub trait Int: Copy {
+pub trait Int: Copy + Sealed {
     #[doc(hidden)]
     fn to_i64(self) -> i64;
 }
@@ -27,7 +28,7 @@ ints!(i32, i64, isize, u32, u64, usize);
 
 /// A list of integers: one integer, an array, slice or `Vec`, or a tuple that mixes integer types,
 /// as in `(batch, -1)`. The empty list is `()`.
-pub trait Ints {
+pub trait Ints: Sealed {
     #[doc(hidden)]
     fn to_list(&self) -> List;
 }

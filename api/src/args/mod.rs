@@ -1,4 +1,6 @@
 //! What ops accept as sizes, axes, operands, indices and data. These names rarely need to be written.
+//!
+//! Its traits are sealed: name them in the bounds of your own functions, and pass the value on to an op.
 
 mod axes;
 mod creation;
@@ -6,6 +8,7 @@ mod index;
 mod ints;
 mod nested;
 mod operand;
+mod sealed;
 
 pub use axes::{Axes, Keep, keep};
 pub(crate) use axes::{AxisSet, axis_of, distinct_axes};

@@ -2,10 +2,11 @@
 
 use cantus_runtime::{Shape, ensure};
 
+use super::sealed::Sealed;
 use crate::{Element, Result, bf16, c64, c128, f16};
 
 /// A number, or arrays, slices and `Vec`s of numbers nested to any depth.
-pub trait Nested: Sized {
+pub trait Nested: Sized + Sealed {
     /// The numbers' type, which decides the dtype.
     type Element: Element;
 

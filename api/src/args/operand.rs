@@ -1,5 +1,7 @@
 //! One side of a pointwise op.
 
+use std::fmt;
+
 use cantus_autograd::Operand as Term;
 
 use crate::tensor::Valid;
@@ -34,5 +36,15 @@ impl<T: Into<Scalar>> From<T> for Operand {
     #[inline]
     fn from(number: T) -> Self {
         Self(Ok(Term::Constant(number.into())))
+    }
+}
+
+impl fmt::Debug for Operand {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Ok(Term::Constant(number)) => number.fmt(f),
+            Ok(Term::Value(value)) => Tensor::of(value.clone()).fmt(f),
+            Err(error) => Tensor::failed(error.clone()).fmt(f),
+        }
     }
 }

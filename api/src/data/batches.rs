@@ -4,6 +4,7 @@
 //! in turn gives the batches in order, with nothing to sort and no worker far ahead.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread;
@@ -12,11 +13,10 @@ use cantus_runtime::error;
 use crossbeam_channel::{Receiver, bounded};
 use parking_lot::Mutex;
 
-use super::dataset::tensors_of;
 use super::loader::Cursor;
 use super::order::Order;
 use super::{Dataset, Loader, Position, Selection};
-use crate::transform::Tree;
+use crate::transform::{Tree, tensors_of};
 use crate::{Device, Result};
 
 /// The rest of an epoch, from [`Loader::batches`].
@@ -105,5 +105,11 @@ impl<T> Iterator for Batches<T> {
 
     fn size_hint(&self) -> (usize, Option<usize>) {
         (self.left.min(1), Some(self.left))
+    }
+}
+
+impl<T> fmt::Debug for Batches<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Batches({} left)", self.left)
     }
 }

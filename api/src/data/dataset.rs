@@ -4,7 +4,7 @@ use cantus_runtime::{bail, ensure};
 
 use super::Selection;
 use crate::tensor::serve;
-use crate::transform::Tree;
+use crate::transform::{Tree, tensors_of};
 use crate::{Generator, Result, Tensor};
 
 /// Examples that can be fetched by their index, from several threads at once.
@@ -46,15 +46,6 @@ pub trait Dataset: Send + Sync + 'static {
         let get = |&index: &usize| self.get(index, &selection.generator_of(index));
         stack(&selection.indices().iter().map(get).collect::<Result<Vec<_>>>()?)
     }
-}
-
-pub(super) fn tensors_of(tree: &impl Tree) -> Vec<Tensor> {
-    let mut tensors = Vec::new();
-    tree.map_tensors(&mut |tensor| {
-        tensors.push(tensor.clone());
-        tensor.clone()
-    });
-    tensors
 }
 
 fn stack<T: Tree>(items: &[T]) -> Result<T> {

@@ -1,5 +1,6 @@
 //! The loader's settings and its position.
 
+use std::fmt;
 use std::sync::Arc;
 
 use cantus_runtime::ensure;
@@ -191,5 +192,16 @@ impl<D: Dataset> Stateful for Loader<D> {
             self.order.seed = seed;
             self.go_to(position);
         }))
+    }
+}
+
+impl<D> fmt::Debug for Loader<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Order { examples, batch_size, .. } = self.order;
+        write!(
+            f,
+            "Loader({examples} examples in batches of {batch_size}, at {:?})",
+            self.cursor.lock().next
+        )
     }
 }

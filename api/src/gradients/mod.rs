@@ -86,7 +86,10 @@ impl Gradients {
         composed("wrt", [], |[]| {
             let found = self.by_leaf.get(&leaf.grad_id()?.0).cloned();
             found.ok_or_else(|| {
-                error!(Autograd, "there is no such gradient: the loss does not depend on it")
+                error!(
+                    Autograd,
+                    "there is no such gradient: it is frozen, or the loss does not depend on it"
+                )
             })
         })
     }

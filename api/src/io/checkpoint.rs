@@ -2,6 +2,7 @@
 //! version of it that has been released must stay readable.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::io::{Seek, Write};
 use std::path::Path;
 
@@ -216,5 +217,13 @@ impl Checksum {
 
     fn finish(self) -> String {
         format!("{:08x}", self.0.finalize())
+    }
+}
+
+impl fmt::Debug for Checkpoint<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let models = self.models.iter().map(|(name, _)| name);
+        f.write_str("Checkpoint ")?;
+        f.debug_list().entries(models.chain(self.parts.iter().map(|(name, _)| name))).finish()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use cantus_runtime::{ensure, error};
+use cantus_runtime::{Category, ensure, error};
 
 use super::failure::of_tensor;
 use super::{Archive, State, Unmatched};
@@ -78,11 +78,11 @@ impl<'a> Stored<'a> {
         }
     }
 
-    /// The value that `param` would get, once it is known not to have failed.
-    fn value_for(self, name: &str, param: &Param) -> Result<Tensor> {
+    /// The value that `param` would get on `device`, once it is known not to have failed.
+    fn value_for(self, name: &str, param: &Param, device: &Device) -> Result<Tensor> {
         let value = match self {
-            Self::File(file) => file.fetch(name, &param.device())?,
-            Self::Memory(state) => state[name].detach().to(&param.device()),
+            Self::File(file) => file.fetch(name, device)?,
+            Self::Memory(state) => state[name].detach().to(device),
         };
         let value = value.cast(param.dtype());
         value.wait().map(|()| value).map_err(of_tensor(name))
@@ -150,6 +150,10 @@ impl<'a> Matching<'a> {
             }
         }
         text.extend(self.misfits.iter().map(|misfit| format!("\n  {misfit}")));
+        if lenient {
+            text +=
+                "\n  to leave a value out, `load` the file and remove its name from the `State`";
+        }
         Err(Error::new(self.misfits.first().map_or(ErrorKind::Argument, Error::kind), text))
     }
 
@@ -160,7 +164,7 @@ impl<'a> Matching<'a> {
         let (cpu, mut changes) = (Device::cpu(0), Vec::new());
         let done = Param::buffer(Tensor::new(false, &cpu))?;
         for cell in &self.found {
-            let value = self.value_of(cell)?;
+            let value = self.value_of(cell, &cell.first().device())?;
             for replica in &cell.replicas {
                 changes
                     .push(replica.replacement(&value.to(&replica.device()).cast(replica.dtype()))?);
@@ -173,10 +177,23 @@ impl<'a> Matching<'a> {
         Ok(())
     }
 
+    /// Reads the values into new cells on `device`, which take the places of all cells of `module`.
+    pub fn replace(self, module: &mut (impl Module + ?Sized), device: &Device) -> Result<()> {
+        let mut successors = HashMap::new();
+        for cell in &self.found {
+            let is_alone = cell.replicas.len() == 1;
+            ensure!(is_alone, Argument, "replicas keep their devices; use `load_module`");
+            let successor = cell.first().like(&self.value_of(cell, device)?)?;
+            successor.stored().wait().map_err(of_tensor(&cell.names[0]))?;
+            successors.insert(cell.first().id(), successor);
+        }
+        crate::module::replace(module, |param| Ok(successors[&param.id()].clone()))
+    }
+
     fn check_fit(&self, name: &str, param: &Param) -> Result<()> {
         let ((dtype, shape), (own_dtype, own_shape)) =
             (self.stored.describe(name)?, (param.dtype(), param.shape()));
-        let converts = dtype.is_inexact() && dtype.category() == own_dtype.category();
+        let converts = dtype.is_inexact() && Category::of(dtype) == Category::of(own_dtype);
         let kind = match () {
             () if shape != own_shape => ErrorKind::Shape,
             () if dtype != own_dtype && !converts => ErrorKind::DType,
@@ -186,11 +203,11 @@ impl<'a> Matching<'a> {
         Err(Error::new(kind, format!("{name:?} is saved as {saved}, but the module has {own}")))
     }
 
-    fn value_of(&self, cell: &Cell) -> Result<Tensor> {
+    fn value_of(&self, cell: &Cell, device: &Device) -> Result<Tensor> {
         let (name, param) = (&cell.names[0], cell.first());
-        let value = self.stored.value_for(name, param)?;
-        for other in cell.names[1..].iter().filter(|_| param.device().0.has_data()) {
-            let twin = self.stored.value_for(other, param)?;
+        let value = self.stored.value_for(name, param, device)?;
+        for other in cell.names[1..].iter().filter(|_| device.0.has_data()) {
+            let twin = self.stored.value_for(other, param, device)?;
             ensure!(
                 value.read().wait()?.as_bytes() == twin.read().wait()?.as_bytes(),
                 Argument,

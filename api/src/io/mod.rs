@@ -4,10 +4,13 @@
 //! |---|---|---|
 //! | Named tensors | [`save`], [`save_with`], [`save_npz`] | [`load`], or [`Archive`] for some of them |
 //! | One tensor | [`save_npy`] | [`load_npy`] |
-//! | A module | [`save_module`] | [`load_module`], [`load_module_partial`] |
+//! | A module | [`save_module`] | [`load_module`], [`load_module_partial`], [`load_module_to`] |
 //! | A training run | [`Checkpoint::save`] | [`Checkpoint::load`] |
 //!
 //! Every save is atomic, and every load into existing state changes all of it or none.
+//!
+//! The prelude leaves this module out, since many programs import `std::io`. Write
+//! `use cantus::{io, prelude::*};`, or `cantus::io::save(..)`.
 
 mod archive;
 pub(crate) mod atomic;
@@ -28,5 +31,7 @@ pub(crate) mod values;
 pub use archive::Archive;
 pub use checkpoint::Checkpoint;
 pub use files::{Saving, load, load_npy, save, save_npy, save_npz, save_npz_compressed, save_with};
-pub use modules::{Unmatched, Weights, load_module, load_module_partial, save_module, state_of};
+pub use modules::{
+    Unmatched, Weights, load_module, load_module_partial, load_module_to, save_module, state_of,
+};
 pub use state::{Restore, State, Stateful};

@@ -1,5 +1,6 @@
 //! Saving a module's parameters and buffers, and loading them by name.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use cantus_runtime::ensure;
@@ -9,7 +10,7 @@ use super::files::saving;
 use super::matching::{Matching, Stored, cells_of};
 use super::{Archive, State, checkpoint, save};
 use crate::tensor::serve;
-use crate::{Module, Result, Tensor};
+use crate::{Device, Module, Result, Tensor};
 
 /// Where [`load_module`] finds values: a path, a `&Archive` or a `&State`.
 pub struct Weights<'a>(Source<'a>);
@@ -97,6 +98,35 @@ pub fn load_module<'a>(
     load(weights.into(), module, true).map(drop)
 }
 
+/// [`load_module`], into new cells on `device`. Make the optimizer afterwards.
+///
+/// A module that was made on [`Device::meta`] has no values to draw or to hold meanwhile, so a large
+/// model loads faster and in half the memory. A `State` on `device` shares its buffers with the module.
+///
+/// ```
+/// # use cantus::{io, prelude::*};
+/// let mut layer = nn::Linear::new(2, 1, &Device::meta())?;
+/// let state = io::State::from([
+///     ("weight".into(), Tensor::from([[1f32, 2.0]])),
+///     ("bias".into(), Tensor::from([0.5f32])),
+/// ]);
+/// io::load_module_to(&state, &mut layer, &Device::cpu(0))?;
+/// assert_eq!(Tensor::from([1f32, 1.0]).apply(&layer).item::<f32>()?, 3.5);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[track_caller]
+pub fn load_module_to<'a>(
+    weights: impl Into<Weights<'a>>,
+    module: &mut (impl Module + ?Sized),
+    device: &Device,
+) -> Result<()> {
+    weights.into().read(|mut matching| {
+        matching.add("", module)?;
+        matching.check(true)?;
+        matching.replace(module, device)
+    })
+}
+
 /// [`load_module`], but names that only one side has are returned. It is still an error if a value does
 /// not fit, or if no name matches at all.
 ///
@@ -117,17 +147,39 @@ pub fn load_module_partial<'a>(
 
 #[track_caller]
 fn load(weights: Weights, module: &(impl Module + ?Sized), strict: bool) -> Result<Unmatched> {
-    let fill = |stored: Stored| {
-        let is_checkpoint = matches!(stored, Stored::File(file) if checkpoint::is_checkpoint(file));
-        ensure!(!is_checkpoint, Argument, "it is a checkpoint; use `Checkpoint::load_only`");
-        let mut matching = Matching::new(stored);
+    weights.read(|mut matching| {
         matching.add("", module)?;
         let unmatched = matching.check(strict)?;
         matching.commit().map(|()| unmatched)
-    };
-    serve("load_module", &[], || match weights.0 {
-        Source::Path(path) => reading(&path, || fill(Stored::File(&Archive::open_plainly(&path)?))),
-        Source::Open(stored @ Stored::File(file)) => reading(file.path(), || fill(stored)),
-        Source::Open(stored) => fill(stored),
     })
+}
+
+impl Weights<'_> {
+    /// Runs a load, and names the file and the user's line in an error.
+    #[track_caller]
+    fn read<T>(self, load: impl FnOnce(Matching) -> Result<T>) -> Result<T> {
+        let fill = |stored: Stored| {
+            let is_checkpoint =
+                matches!(stored, Stored::File(file) if checkpoint::is_checkpoint(file));
+            ensure!(!is_checkpoint, Argument, "it is a checkpoint; use `Checkpoint::load_only`");
+            load(Matching::new(stored))
+        };
+        serve("load_module", &[], || match self.0 {
+            Source::Path(path) => {
+                reading(&path, || fill(Stored::File(&Archive::open_plainly(&path)?)))
+            }
+            Source::Open(stored @ Stored::File(file)) => reading(file.path(), || fill(stored)),
+            Source::Open(stored) => fill(stored),
+        })
+    }
+}
+
+impl fmt::Debug for Weights<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Source::Path(path) => path.fmt(f),
+            Source::Open(Stored::File(archive)) => archive.fmt(f),
+            Source::Open(Stored::Memory(state)) => state.fmt(f),
+        }
+    }
 }

@@ -16,6 +16,7 @@ pub struct Attend<'a> {
     mask: Option<Tensor>,
     key_mask: Option<Tensor>,
     cache: Option<&'a mut KvCache>,
+    start: Option<usize>,
 }
 
 impl<'a> Attend<'a> {
@@ -40,10 +41,32 @@ impl<'a> Attend<'a> {
         Self { key_mask: Some(mask.clone()), ..self }
     }
 
-    /// Adds this call's keys and values to `cache`, and attends to all that it holds. Rotary positions
-    /// go on from its length. A call that fails at once leaves it as it was.
+    /// Adds this call's keys and values to `cache`, and attends to all that it holds. A call
+    /// that fails at once leaves it as it was.
     pub fn cache(self, cache: &'a mut KvCache) -> Self {
         Self { cache: Some(cache), ..self }
+    }
+
+    /// The rotary position of the input's first element. By default that is the length of the cache,
+    /// or zero without one.
+    ///
+    /// The keys of a [`source`](Self::source) always go on from the cache's length. That says nothing of
+    /// the queries, so with a source and a cache that is not empty, a rotary layer needs this.
+    pub fn start(self, position: usize) -> Self {
+        Self { start: Some(position), ..self }
+    }
+
+    /// The rotary positions of the first query and the first new key, after `cached` keys.
+    fn starts(&self, cached: usize) -> Result<[usize; 2]> {
+        match (self.start, &self.source) {
+            (start, None) => Ok([start.unwrap_or(cached); 2]),
+            (Some(start), Some(_)) => Ok([start, cached]),
+            (None, Some(_)) if cached == 0 => Ok([0; 2]),
+            (None, Some(_)) => bail!(
+                Argument,
+                "a cache of a source does not tell where the queries stand; give `Attend::start`"
+            ),
+        }
     }
 
     /// Both masks as one, for keys of `[.., heads, length, width]`.
@@ -159,15 +182,15 @@ impl MultiheadAttention {
     /// [`forward`](Forward::forward), with another source of keys and values, masks or a cache.
     #[track_caller]
     pub fn forward_with(&self, x: &Tensor, mut call: Attend<'_>) -> Tensor {
-        let start = call.cache.as_ref().map_or(0, |cache| cache.len());
-        let y = composed("MultiheadAttention", [x], |[x]| self.attend(x, start, &mut call));
+        let cached = call.cache.as_ref().map_or(0, |cache| cache.len());
+        let y = composed("MultiheadAttention", [x], |[x]| self.attend(x, cached, &mut call));
         if let (Err(_), Some(cache)) = (&y.0, call.cache) {
-            cache.truncate(start);
+            cache.truncate(cached);
         }
         y
     }
 
-    fn attend(&self, x: Valid<'_>, start: usize, call: &mut Attend<'_>) -> Result<Tensor> {
+    fn attend(&self, x: Valid<'_>, cached: usize, call: &mut Attend<'_>) -> Result<Tensor> {
         ensure!(x.rank() >= 2, Shape, "the input needs a length and a width");
         let projected = self.project(x, call.source.as_ref())?;
         let [mut q, mut k, mut v] = std::array::from_fn(|i| {
@@ -175,10 +198,11 @@ impl MultiheadAttention {
             projected[i].unflatten(-1, (heads, self.head_width)).transpose(-2, -3)
         });
         if let Some(rotary) = &self.rotary {
-            let mut waves = rotary.waves(q.valid()?, start)?;
+            let [first_query, first_key] = call.starts(cached)?;
+            let mut waves = rotary.waves(q.valid()?, first_query)?;
             q = rotary.turn(q.valid()?, &waves)?;
-            if k.dim(-2)? != q.dim(-2)? {
-                waves = rotary.waves(k.valid()?, start)?;
+            if (first_key, k.dim(-2)?) != (first_query, q.dim(-2)?) {
+                waves = rotary.waves(k.valid()?, first_key)?;
             }
             k = rotary.turn(k.valid()?, &waves)?;
         }

@@ -1,6 +1,7 @@
 //! Loss scaling, which keeps small gradients from vanishing in `f16`.
 
 use std::collections::VecDeque;
+use std::fmt;
 
 use cantus_runtime::op::{Binding, Expr, ScalarOp};
 use cantus_runtime::{Verdict, bail, ensure};
@@ -190,5 +191,15 @@ impl Stateful for LossScaler {
         let cells = cells_of(factor, counts, &self.cells[0].device())?;
         cells.iter().try_for_each(|cell| cell.stored().wait())?;
         Ok(Box::new(move || (self.cells, self.finite) = (cells, None)))
+    }
+}
+
+impl fmt::Debug for LossScaler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LossScaler")
+            .field("growth", &self.growth)
+            .field("backoff", &self.backoff)
+            .field("interval", &self.interval)
+            .finish_non_exhaustive()
     }
 }

@@ -68,6 +68,13 @@ macro_rules! optimizer {
             }
         }
 
+        impl std::fmt::Debug for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let (name, count) = (stringify!($type), self.0.entries.len());
+                write!(f, "{name}({count} parameters, at rates {:?})", self.0.rates())
+            }
+        }
+
         impl $crate::io::Stateful for $type {
             fn state(&self) -> $crate::Result<$crate::io::State> {
                 self.0.state()

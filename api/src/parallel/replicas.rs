@@ -1,5 +1,7 @@
 //! Data parallelism: a replica of the model on each device, and a share of each batch.
 
+use std::fmt;
+
 use cantus_runtime::ensure;
 
 use super::World;
@@ -252,5 +254,11 @@ impl<M: Module> Module for DataParallel<M> {
 
     fn set_training(&mut self, training: bool) {
         self.modules.iter_mut().for_each(|module| module.set_training(training));
+    }
+}
+
+impl<M> fmt::Debug for DataParallel<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DataParallel(on {:?}, in {:?})", self.devices, self.world)
     }
 }

@@ -72,7 +72,7 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         ensure!(
             plan.arrivals.iter().any(|&arrival| arrival > 0) || (is_alone && !order.is_empty()),
             Autograd,
-            "the loss depends on no parameter, or was computed under `no_grad`"
+            "the loss depends on no parameter that is not frozen, or was computed under `no_grad`"
         );
 
         let mut team = Team::new(model.world, &model.devices);

@@ -109,7 +109,7 @@ impl Tensor {
             let Some(root) = y.value().node().cloned() else {
                 bail!(
                     Autograd,
-                    "this depends on no parameter or leaf, or was computed under `no_grad`"
+                    "this depends on no parameter or leaf, or only on frozen ones, or was computed under `no_grad`"
                 );
             };
             let only =

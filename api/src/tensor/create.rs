@@ -4,8 +4,9 @@ use cantus_autograd::{Spec, Value};
 use cantus_runtime::op::Fill;
 use cantus_runtime::{Array, MAX_ELEMENTS, Shape, ensure};
 
+use super::shape::infer;
 use super::{composed, primitive};
-use crate::args::{Creation, Int, Ints, Nested, size_of, sizes_of};
+use crate::args::{Creation, Int, Ints, Nested, size_of};
 use crate::options::Spacing;
 use crate::{DType, Device, Element, Result, Scalar, Tensor};
 
@@ -129,8 +130,9 @@ impl Tensor {
         })
     }
 
-    /// A tensor of `data` in row-major order. A CPU device keeps the `Vec` itself, without a copy.
-    #[doc = example!(Tensor::from_vec(vec![1, 2, 3, 4], [2, 2], &cpu) => [[1, 2], [3, 4]])]
+    /// A tensor of `data` in row-major order. One size may be -1. A CPU device keeps the `Vec` itself,
+    /// without a copy.
+    #[doc = example!(Tensor::from_vec(vec![1, 2, 3, 4], [2, -1], &cpu) => [[1, 2], [3, 4]])]
     #[track_caller]
     pub fn from_vec<T: Element>(
         data: Vec<T>,
@@ -138,7 +140,8 @@ impl Tensor {
         creation: impl Into<Creation>,
     ) -> Self {
         primitive("from_vec", [], |[]| {
-            uploaded(data, &sizes_of(&shape.to_list())?, &creation.into())
+            let shape = infer(&shape.to_list(), data.len())?;
+            uploaded(data, &shape, &creation.into())
         })
     }
 

@@ -45,6 +45,8 @@ pub trait CustomOp: Send + Sync + 'static {
     fn forward(&self, inputs: &[Tensor]) -> Result<Tensor>;
 
     /// The gradient of each input, given that of the output. `None` is zero.
+    ///
+    /// Each has its input's shape and dtype: [`sum_to_shape`](Tensor::sum_to_shape) undoes broadcasting.
     fn backward(
         &self,
         inputs: &[Tensor],

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use cantus_autograd::Operand as Term;
 use cantus_runtime::op::ScalarOp;
-use cantus_runtime::{Shape, ensure, error};
+use cantus_runtime::{Category, Shape, ensure, error};
 
 use super::pointwise::{common_dtype, pointwise};
 use super::{Valid, broadcast_shapes, op};
@@ -34,7 +34,7 @@ impl Tensor {
                 Shape,
                 "`{name}` cannot grow its left side to {shape:?}"
             );
-            let holds = common.category() <= own.category()
+            let holds = Category::of(common) <= Category::of(own)
                 && (scalar_op != ScalarOp::Div || own.is_inexact());
             ensure!(holds, DType, "the result of `{name}` cannot be stored in {own}");
             Ok(own)

@@ -2,7 +2,7 @@
 
 use cantus_autograd::{Operand as Term, Value};
 use cantus_runtime::op::ScalarOp;
-use cantus_runtime::{Call, Shape, bail, ensure};
+use cantus_runtime::{Call, Category, Shape, bail, ensure};
 
 use super::frame::blame;
 use super::precision::precise;
@@ -45,7 +45,7 @@ fn result_type(terms: &[Operand]) -> DType {
         };
         tiers[tier] = Some(tiers[tier].map_or(dtype, |known| known.promote(dtype)));
     }
-    let defer = |weak: DType, strong: DType| match weak.category() > strong.category() {
+    let defer = |weak: DType, strong: DType| match Category::of(weak) > Category::of(strong) {
         true if strong.is_float() => strong.to_complex(),
         true => weak,
         false => strong,

@@ -1,6 +1,6 @@
 //! Getting values out. These are the calls that wait.
 
-use cantus_runtime::ensure;
+use cantus_runtime::{ensure, failed_reading};
 
 use super::op;
 use crate::{Element, Reading, Result, Tensor};
@@ -21,7 +21,7 @@ impl Tensor {
     #[track_caller]
     pub fn read(&self) -> Reading {
         op("read", [self], |[x]| Reading::start(x.value().array()?.clone()))
-            .unwrap_or_else(Reading::failed)
+            .unwrap_or_else(failed_reading)
     }
 
     /// The values in row-major order. `T` must be their type.

@@ -10,7 +10,7 @@ use crate::{Result, Tensor};
 const MOST_PARTS: usize = 1 << 22;
 
 /// Fills in a size of -1 so that the shape has `count` elements.
-fn infer(sizes: &[i64], count: usize) -> Result<Shape> {
+pub(super) fn infer(sizes: &[i64], count: usize) -> Result<Shape> {
     let Some(open) = sizes.iter().position(|&size| size == -1) else { return sizes_of(sizes) };
     ensure!(!sizes[open + 1..].contains(&-1), Shape, "only one size of {sizes:?} can be -1");
     let mut shape = sizes_of(&[&sizes[..open], &[1], &sizes[open + 1..]].concat())?;

@@ -87,7 +87,11 @@ impl<'a> Valid<'a> {
     /// Its values as `i64` positions. It must hold integers.
     pub fn to_positions(self) -> Result<Tensor> {
         let dtype = self.dtype();
-        ensure!(dtype.is_int(), DType, "indices must be integers, not {dtype}");
+        ensure!(
+            dtype.is_int(),
+            DType,
+            "indices must be integers, not {dtype}; convert with `.cast()`"
+        );
         // A huge `u64` must stay out of range, not wrap to a negative position.
         let bounded = if dtype == DType::U64 { self.minimum(i64::MAX) } else { self.tensor() };
         Ok(bounded.cast(DType::I64))

@@ -50,7 +50,7 @@ pub(super) fn write(trace: &Trace, mut sink: impl Write) -> Result<()> {
     for (event, [own, launch]) in events.iter().zip(&slices) {
         writer.slice(event, own, category(event.kind), details(event))?;
         if event.launch.is_some() {
-            writer.slice(event, launch, "launch", json!({ "site": event.site.to_string() }))?;
+            writer.slice(event, launch, "launch", json!({ "site": event.location.to_string() }))?;
         }
         if let Some(bytes) = event.memory
             && memory.insert(own.pid, bytes) != Some(bytes)
@@ -169,7 +169,7 @@ fn details(event: &Event) -> Value {
     };
     let all = [
         ("primitive", json!(event.primitive)),
-        ("site", json!(event.site.to_string())),
+        ("site", json!(event.location.to_string())),
         ("inputs", json!(list(&event.inputs))),
         ("outputs", json!(list(&event.outputs))),
         ("bytes", json!(event.bytes)),

@@ -27,6 +27,7 @@ pub use gradcheck::{gradcheck, gradcheck_with};
 pub use jacobian::{hessian, jacobian, jacobian_forward};
 pub use reverse::{Pullback, grad, grad_at, value_and_grad, value_and_grad_at, vjp};
 pub use scope::{autocast, autocast_async, checkpoint, no_grad, no_grad_async};
+pub(crate) use tree::tensors_of;
 pub use tree::{Differentiable, Outcome, Tree};
 
 use cantus_runtime::Call;

@@ -1,6 +1,7 @@
 //! Reverse mode as a transform.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -155,4 +156,11 @@ pub fn vjp<'a, I: Differentiable, O: Outcome<Tree = T>, T>(
 ) -> Result<(T, Pullback<'a, I, T>)> {
     let (outputs, recording) = serve("vjp", &[], || Recording::of(inputs, f))?;
     Ok((outputs, Pullback { inputs, recording, outputs: PhantomData }))
+}
+
+impl<I, O> fmt::Debug for Pullback<'_, I, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Recording { leaves, outputs, .. } = &self.recording;
+        write!(f, "Pullback({} outputs to {} inputs)", outputs.len(), leaves.len())
+    }
 }

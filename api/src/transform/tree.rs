@@ -4,6 +4,11 @@ use cantus_autograd::{Scope, Value};
 
 use crate::{Gradients, Module, Param, Result, Tensor};
 
+mod sealed {
+    pub trait Outcome {}
+    pub trait Differentiable {}
+}
+
 /// Tensors in a fixed arrangement: one tensor, or arrays, `Vec`s, `Option`s and tuples of trees.
 /// Implement it for a struct of your own to pass that through transforms.
 pub trait Tree: Sized {
@@ -11,7 +16,7 @@ pub trait Tree: Sized {
     fn map_tensors(&self, f: &mut dyn FnMut(&Tensor) -> Tensor) -> Self;
 }
 
-pub(super) fn tensors_of(tree: &impl Tree) -> Vec<Tensor> {
+pub(crate) fn tensors_of(tree: &impl Tree) -> Vec<Tensor> {
     let mut tensors = Vec::new();
     tree.map_tensors(&mut |tensor| {
         tensors.push(tensor.clone());
@@ -54,14 +59,17 @@ impl<T: Tree> Tree for Option<T> {
     }
 }
 
-/// What a closure gives to a transform: a [`Tree`], or a `Result` of one.
-pub trait Outcome {
+/// What a closure gives to a transform: a [`Tree`], or a `Result` of one. It is sealed.
+pub trait Outcome: sealed::Outcome {
     /// The tree.
     type Tree: Tree;
 
     #[doc(hidden)]
     fn into_result(self) -> Result<Self::Tree>;
 }
+
+impl<T: Tree> sealed::Outcome for T {}
+impl<T: Tree> sealed::Outcome for Result<T> {}
 
 impl<T: Tree> Outcome for T {
     type Tree = T;
@@ -80,8 +88,8 @@ impl<T: Tree> Outcome for Result<T> {
 }
 
 /// What a gradient can be taken by: a tensor; an array, `Vec` or tuple of them; or a [`Module`], which
-/// stands for its trainable parameters.
-pub trait Differentiable {
+/// stands for its trainable parameters. It is sealed: pass a [`Tree`] of your own in a tuple, as `(tree,)`.
+pub trait Differentiable: sealed::Differentiable {
     /// The gradient: tensors in the same arrangement, with zeros for an unused one, or for a module its
     /// [`Gradients`].
     type Grad: Tree;
@@ -112,6 +120,8 @@ pub trait Differentiable {
 
 macro_rules! differentiable_trees {
     ($([$($generics:tt)*] $type:ty),*) => {$(
+        impl<$($generics)*> sealed::Differentiable for $type {}
+
         impl<$($generics)*> Differentiable for $type {
             type Grad = Self;
 
@@ -149,6 +159,8 @@ tuples! {
     (A 0) (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4)
     (A 0, B 1, C 2, D 3, E 4, F 5)
 }
+
+impl<M: Module> sealed::Differentiable for M {}
 
 impl<M: Module> Differentiable for M {
     type Grad = Gradients;

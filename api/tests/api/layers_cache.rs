@@ -48,6 +48,27 @@ fn cross_attention_projects_its_source_once() {
 }
 
 #[test]
+fn rotary_cross_attention_is_told_where_its_queries_stand() {
+    let options = AttentionOptions::new().rotary(Rotary::new());
+    let layer =
+        MultiheadAttention::new_with(16, 4, options, (&Device::cpu(0), DType::F64)).unwrap();
+    let (x, memory, mut cache) = (random(&[2, 3, 16], 1), random(&[2, 5, 16], 2), KvCache::new(5));
+    let whole = layer.forward_with(&x, Attend::new().source(&memory, &memory));
+    let mut step = |time: usize, source: &Tensor, call: Attend<'static>| {
+        let call: Attend<'_> = call.source(source, source);
+        layer.forward_with(&x.narrow(1, time, 1), call.cache(&mut cache))
+    };
+    let nothing = memory.narrow(1, 0, 0);
+    assert_close(&step(0, &memory, Attend::new()), &whole.narrow(1, 0, 1));
+    assert_close(&step(1, &nothing, Attend::new().start(1)), &whole.narrow(1, 1, 1));
+    // This is what taking the cache's length for the position would give.
+    let misplaced = step(2, &nothing, Attend::new().start(5)) - whole.narrow(1, 2, 1);
+    assert!(values(&misplaced.abs().amax(..))[0] > 0.01);
+    let error = step(2, &nothing, Attend::new()).shape().unwrap_err();
+    assert!(error.to_string().contains("Attend::start"), "{error}");
+}
+
+#[test]
 fn a_decoding_step_allocates_nothing_of_the_caches_size() -> Result<()> {
     for (heads, dtype) in [(2, DType::F32), (4, DType::F32), (4, DType::BF16)] {
         let device = own_device();

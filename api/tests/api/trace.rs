@@ -83,7 +83,7 @@ fn ops_and_transfers_have_their_shapes_lines_dependencies_and_memory() {
         );
         assert_eq!(product.inputs, [(DType::F32, vec![64, 32]), (DType::F32, vec![32, 64])]);
         assert_eq!(product.outputs, [(DType::F32, vec![64, 64])]);
-        assert_eq!((product.site.file(), product.site.line()), (file!(), line));
+        assert_eq!((product.location.file(), product.location.line()), (file!(), line));
         assert_eq!((copy.kind, copy.bytes), (EventKind::Transfer, Some(64 * 64 * 4)));
         assert_eq!((copy.source, copy.device), (Some("cpu:0"), "cpu:1"));
         assert_eq!((&*sum.name, &*sum.primitive, sum.memory), ("sum", "reduce", Some(64 * 4)));

@@ -75,7 +75,7 @@ impl Rng {
 
     /// A value of `dtype` whose products stay exact: odd if it wraps, and else of size one.
     pub fn unit(&mut self, dtype: DType) -> Scalar {
-        match dtype.category() {
+        match Category::of(dtype) {
             Category::Complex if self.flip() => Scalar::Complex(c128::new(0.0, 1.0)),
             Category::Int => Scalar::Int(self.pick(&[-1, 1, 3, 5])),
             _ => Scalar::Int(self.pick(&[-1, 1])),
@@ -86,7 +86,7 @@ impl Rng {
     pub fn any(&mut self, dtype: DType) -> Scalar {
         let top = 1i64 << (8 * dtype.size().min(8) - 1);
         let edges = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
-        match (dtype.category(), self.below(4)) {
+        match (Category::of(dtype), self.below(4)) {
             (Category::Bool, _) => Scalar::Bool(self.flip()),
             (Category::Int, 0) => Scalar::Int(self.pick(&[0, -1, 1, top, top.wrapping_sub(1)])),
             (Category::Int, 1) => Scalar::Int((self.word() << 32 | self.word()) as i64),

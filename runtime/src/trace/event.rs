@@ -35,7 +35,7 @@ pub struct Event {
     /// What the device ran for it, as in `matmul + add + max`.
     pub primitive: String,
     /// Your line that called it, or the first of its ops.
-    pub site: &'static Location<'static>,
+    pub location: &'static Location<'static>,
     /// The name of its device, or `host` if it has no single one.
     pub device: &'static str,
     /// `compute`, `upload` or `download`; `callers` for a tiny op that ran on the calling thread;

@@ -32,7 +32,7 @@ impl Work {
             name: String::new(),
             backward: call.backward,
             primitive: String::new(),
-            site: call.site,
+            location: call.site,
             device: device.map_or(HOST, Device::name),
             stream,
             time: Duration::ZERO..Duration::ZERO,
@@ -159,9 +159,9 @@ impl Work {
 
     /// A call that brings several steps in a row is named once.
     fn add_step(&mut self, call: Call, primitive: &str) {
-        let Event { name, primitive: primitives, site, backward, .. } = &mut self.event;
+        let Event { name, primitive: primitives, location, backward, .. } = &mut self.event;
         match self.last.replace(call) {
-            None => (*name, *site, *backward) = (call.name.into(), call.site, call.backward),
+            None => (*name, *location, *backward) = (call.name.into(), call.site, call.backward),
             Some(last) => {
                 if (last.name, last.site) != (call.name, call.site) {
                     name.extend([" + ", call.name]);

@@ -10,8 +10,8 @@ use std::sync::mpsc::{Sender, channel};
 
 use cantus_runtime::op::{Arg, Fill, Program, ScalarOp};
 use cantus_runtime::{
-    Allocator, Backend, Check, DType, Device, Elements, ElementsMut, Fence, Layout, Memory, Op,
-    Operand, Residence, Result, Shape, ensure, error,
+    Allocator, Backend, Check, DType, Device, Fence, Layout, Memory, Op, Operand, Residence,
+    Result, Shape, ensure, error,
 };
 
 pub fn host() -> Device {
@@ -130,12 +130,15 @@ fn compute(op: &Op, inputs: &[Span], output: Span) -> Result<()> {
             let loaded: Vec<_> = inputs.iter().map(Span::load).collect();
             let elements: Vec<_> = std::iter::zip(&loaded, inputs)
                 .map(|(data, span)| {
-                    Elements::new(bytemuck::cast_slice(data), &span.shape, DType::I64)
+                    cantus_runtime::elements(bytemuck::cast_slice(data), &span.shape, DType::I64)
                 })
                 .collect();
             let mut values = vec![0i64; output.positions.len()];
             let bytes = bytemuck::cast_slice_mut(&mut values);
-            (kernel.run)(&elements, &mut ElementsMut::new(bytes, &output.shape, DType::I64))?;
+            (kernel.run)(
+                &elements,
+                &mut cantus_runtime::elements_mut(bytes, &output.shape, DType::I64),
+            )?;
             output.store(values);
         }
         _ => unimplemented!("no test uses `{}`", op.name()),
