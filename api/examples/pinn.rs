@@ -4,6 +4,8 @@
 //! never sees the solution. Nested `grad` gives its `u'` and `u''`, the loss is what they leave of
 //! the equation, and `backward` differentiates that once more, with respect to the weights.
 
+#[cfg(test)]
+mod flags;
 mod timeline;
 
 use std::error::Error;
@@ -28,8 +30,8 @@ const TEST_POINTS: usize = 1000;
 #[derive(Parser)]
 #[command(name = "pinn")]
 struct Options {
-    /// Where to train
-    #[arg(long, default_value = "cpu:0")]
+    /// The one device to train on
+    #[arg(long = "devices", visible_alias = "device", default_value = "cpu:0")]
     device: Device,
     /// How many updates to make
     #[arg(long, value_name = "N", default_value_t = 3000)]

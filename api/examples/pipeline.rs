@@ -4,6 +4,8 @@
 //! backward pass has to wait for the later stages, and meanwhile its device starts on the next
 //! micro-batch. A trace of a few steps, with and without micro-batches, shows what that gains.
 
+#[cfg(test)]
+mod flags;
 #[expect(dead_code, reason = "this example records its own trace")]
 mod timeline;
 
@@ -37,7 +39,7 @@ struct Options {
     micro_batches: u16,
     /// The examples of one update
     #[arg(long, value_name = "N", default_value_t = 1024, value_parser = value_parser!(u32).range(1..))]
-    batch: u32,
+    batch_size: u32,
     /// The width of the layers
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = value_parser!(u16).range(1..))]
     width: u16,
@@ -107,7 +109,7 @@ impl Training {
         let model = Split::new(devices, options.width.into(), &generator)?;
         let optimizer = optim::AdamW::new(model.params(), LEARNING_RATE);
         let directions = Tensor::randn([CLASSES, FEATURES], (&devices[0], &generator));
-        Ok(Self { model, optimizer, generator, directions, batch: options.batch as usize })
+        Ok(Self { model, optimizer, generator, directions, batch: options.batch_size as usize })
     }
 
     /// Queues one update on new data, and gives its loss.
@@ -192,7 +194,7 @@ mod tests {
     use super::*;
 
     fn losses(devices: &str, micro_batches: u16) -> Vec<f32> {
-        let arguments = ["pipeline", "--width", "32", "--batch", "101", "--devices", devices];
+        let arguments = ["pipeline", "--width", "32", "--batch-size", "101", "--devices", devices];
         let options = Options::parse_from(arguments);
         let mut training = Training::new(&options, &options.devices).unwrap();
         (0..150).map(|_| training.step(micro_batches).unwrap().item().unwrap()).collect()

@@ -5,6 +5,9 @@
 //! Only the continuation goes to stdout, as it is made. Progress and speed go to stderr.
 
 mod config;
+#[cfg(test)]
+#[path = "../flags/mod.rs"]
+mod flags;
 mod hub;
 mod model;
 mod source;
@@ -48,10 +51,10 @@ struct Options {
     #[arg(value_parser = temperature, allow_negative_numbers = true)]
     temperature: f64,
     /// Decides the draws
-    #[arg(long, value_name = "S", default_value_t = 0)]
+    #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// The one device to run on [default: the first GPU, or else cpu:0]
-    #[arg(long, value_name = "DEVICE", value_parser = one_device)]
+    #[arg(long, visible_alias = "device", value_name = "DEVICE", value_parser = one_device)]
     devices: Option<Device>,
     #[command(flatten)]
     timeline: Timeline,

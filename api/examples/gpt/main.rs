@@ -6,6 +6,11 @@
 //! Progress goes to stderr. Built with `--features mpi`, it runs under `mpirun` as it is.
 
 #[cfg(test)]
+mod compatibility;
+#[cfg(test)]
+#[path = "../flags/mod.rs"]
+mod flags;
+#[cfg(test)]
 #[path = "../train/killing.rs"]
 mod killing;
 mod network;

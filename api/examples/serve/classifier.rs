@@ -1,4 +1,4 @@
-//! The network, and how async code runs it without blocking.
+//! How async code runs a network without blocking.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use cantus::io;
 use cantus::prelude::*;
 
-pub const PIXELS: usize = 28 * 28;
-pub const CLASSES: [&str; 10] = [
+use crate::networks::{self, Mlp, PIXELS};
+
+pub const CLASSES: [&str; networks::CLASSES] = [
     "T-shirt/top",
     "Trouser",
     "Pullover",
@@ -20,38 +21,18 @@ pub const CLASSES: [&str; 10] = [
     "Ankle boot",
 ];
 
-/// The default network of the `train` example.
-#[derive(Module)]
-pub struct Mlp {
-    first: nn::Linear,
-    second: nn::Linear,
-    out: nn::Linear,
+fn load(model: &Mlp, path: &Path) -> Result<()> {
+    if io::Archive::open(path)?.metadata().contains_key("cantus.checkpoint") {
+        io::Checkpoint::new().model("model", model).load_only(path)
+    } else {
+        io::load_module(path, model)
+    }
 }
 
-impl Mlp {
-    pub fn new(device: &Device, seed: u64) -> Result<Self> {
-        let generator = Generator::new(seed);
-        let linear = |inputs, outputs| nn::Linear::new(inputs, outputs, (device, &generator));
-        Ok(Self {
-            first: linear(PIXELS, 512)?,
-            second: linear(512, 256)?,
-            out: linear(256, CLASSES.len())?,
-        })
-    }
-
-    fn load(&self, path: &Path) -> Result<()> {
-        if io::Archive::open(path)?.metadata().contains_key("cantus.checkpoint") {
-            io::Checkpoint::new().model("model", self).load_only(path)
-        } else {
-            io::load_module(path, self)
-        }
-    }
-
-    /// The probability of each class, for pixels from 0 to 255.
-    pub fn forward(&self, pixels: &Tensor) -> Tensor {
-        let x = (pixels / 255.0).apply(&self.first).relu().apply(&self.second).relu();
-        x.apply(&self.out).softmax(-1)
-    }
+/// The probability of each class, for one image.
+pub fn probabilities(model: &Mlp, pixels: Vec<f32>, device: &Device) -> Tensor {
+    let image = Tensor::from_vec(pixels, [1, PIXELS], device);
+    no_grad(|| networks::scores(model, &image).softmax(-1))
 }
 
 /// What all requests share. Running a module takes `&self`, so there is no lock.
@@ -66,8 +47,8 @@ impl Classifier {
     pub fn new(weights: Option<&Path>, devices: &[Device]) -> Result<Self> {
         let mut replicas = Vec::new();
         for device in devices {
-            let model = Mlp::new(device, 0)?;
-            weights.map(|path| model.load(path)).transpose()?;
+            let model = Mlp::new(device, &Generator::new(0))?;
+            weights.map(|path| load(&model, path)).transpose()?;
             replicas.push((device.clone(), model));
         }
         let description = match weights {
@@ -84,10 +65,7 @@ impl Classifier {
 
         // An op blocks its thread while the device's queue is full, unless it has a permit.
         let permit = device.permit().await;
-        let reading = permit.run(|| {
-            let image = Tensor::from_vec(pixels, PIXELS, device);
-            no_grad(|| model.forward(&image)).read()
-        });
+        let reading = permit.run(|| probabilities(model, pixels, device).read());
         // `to_vec` would block until the device is done.
         reading.await?.into_vec()
     }

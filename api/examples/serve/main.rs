@@ -9,6 +9,12 @@
 //! One thread serves every request, since none of them ever blocks it: see `Classifier::classify`.
 
 mod classifier;
+#[cfg(test)]
+#[path = "../flags/mod.rs"]
+mod flags;
+#[expect(dead_code, reason = "only the default network is served")]
+#[path = "../train/networks.rs"]
+mod networks;
 mod routes;
 #[cfg(test)]
 mod tests;
@@ -51,7 +57,7 @@ async fn start(
     let classifier = Classifier::new(weights.as_deref(), &devices)?;
     // A device that cannot answer should stop the start, not fail each request.
     for _ in &devices {
-        classifier.classify(vec![0.0; classifier::PIXELS]).await?;
+        classifier.classify(vec![0.0; networks::PIXELS]).await?;
     }
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
         .await

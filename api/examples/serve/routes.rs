@@ -12,7 +12,8 @@ use axum::routing::{get, post};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::classifier::{CLASSES, Classifier, PIXELS};
+use crate::classifier::{CLASSES, Classifier};
+use crate::networks::PIXELS;
 
 pub const USAGE: &str = "POST /classify takes {\"pixels\": [..]}: the 28 rows of an image as 784 \
     numbers from 0 (background) to 255. It answers with the class, its name, and all probabilities. \

@@ -10,7 +10,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::*;
-use classifier::{CLASSES, Mlp, PIXELS};
+use classifier::{CLASSES, probabilities};
+use networks::{Mlp, PIXELS};
 
 async fn launch(arguments: &[&str]) -> Result<SocketAddr, Box<dyn Error>> {
     let port: &[&str] = if arguments.contains(&"--port") { &[] } else { &["--port", "0"] };
@@ -36,6 +37,10 @@ async fn request(address: SocketAddr, line: &str, body: String) -> (u16, Value) 
     (head[9..12].parse().unwrap(), serde_json::from_str(body).unwrap())
 }
 
+fn network(seed: u64) -> Mlp {
+    Mlp::new(&Device::cpu(0), &Generator::new(seed)).unwrap()
+}
+
 fn pixels(seed: usize) -> Vec<f32> {
     (0..PIXELS).map(|i| (i * (seed + 1) % 256) as f32).collect()
 }
@@ -47,7 +52,7 @@ async fn post_image(address: SocketAddr, seed: usize) -> (u16, Value) {
 #[track_caller]
 fn assert_answer((status, answer): (u16, Value), model: &Mlp, seed: usize) {
     assert_eq!(status, 200, "{answer}");
-    let direct = model.forward(&Tensor::from_vec(pixels(seed), PIXELS, &Device::cpu(0)));
+    let direct = probabilities(model, pixels(seed), &Device::cpu(0));
     assert_eq!(answer["probabilities"], json!(direct.to_vec::<f32>().unwrap()));
     let class = direct.argmax(-1).item::<i64>().unwrap() as usize;
     assert_eq!((&answer["class"], &answer["name"]), (&json!(class), &json!(CLASSES[class])));
@@ -79,7 +84,7 @@ async fn good_requests_are_answered_among_bad_ones() {
         pending.push((seed, tokio::spawn(post_image(address, seed)), refusal, status, cause));
     }
     assert!(send(address, "no HTTP at all\r\n\r\n".into()).await.starts_with("HTTP/1.1 400"));
-    let model = Mlp::new(&Device::cpu(0), 0).unwrap();
+    let model = network(0);
     for (seed, answer, refusal, expected, cause) in pending {
         assert_answer(answer.await.unwrap(), &model, seed);
         let (status, body) = refusal.await.unwrap();
@@ -91,7 +96,7 @@ async fn good_requests_are_answered_among_bad_ones() {
 
 #[tokio::test]
 async fn serves_plain_weights_and_checkpoints() {
-    let (folder, model) = (tempfile::tempdir().unwrap(), Mlp::new(&Device::cpu(0), 7).unwrap());
+    let (folder, model) = (tempfile::tempdir().unwrap(), network(7));
     let [plain, run] = ["plain", "run"].map(|name| folder.path().join(name));
     cantus::io::save_module(&plain, &model).unwrap();
     let mut step = 3usize;
@@ -152,7 +157,7 @@ async fn is_answered_while_another_waits(devices: [&str; 2], backlog: usize) {
     let mut requests = tokio::task::JoinSet::new();
     requests.spawn(post_image(address, 1));
     requests.spawn(post_image(address, 1));
-    let model = Mlp::new(&Device::cpu(0), 0).unwrap();
+    let model = network(0);
     assert_answer(requests.join_next().await.unwrap().unwrap(), &model, 1);
     assert_eq!(request(address, "POST /classify", "{".into()).await.0, 400);
     assert!(!gave_up.load(Ordering::SeqCst) && requests.try_join_next().is_none());

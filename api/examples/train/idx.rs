@@ -9,9 +9,7 @@ use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
 
-pub const SIDE: usize = 28;
-pub const PIXELS: usize = SIDE * SIDE;
-pub const CLASSES: usize = 10;
+use crate::networks::{CLASSES, PIXELS, SIDE};
 
 pub struct Dataset {
     pub train: Examples,

@@ -4,6 +4,11 @@
 //! Results go to stdout, and are the same for the same seed, also if the run was stopped and resumed.
 //! Progress goes to stderr. Built with `--features mpi`, it runs under `mpirun` as it is.
 
+#[cfg(test)]
+mod compatibility;
+#[cfg(test)]
+#[path = "../flags/mod.rs"]
+mod flags;
 mod idx;
 #[cfg(test)]
 mod killing;

@@ -2,7 +2,9 @@
 
 use cantus::prelude::*;
 
-use crate::idx::{CLASSES, PIXELS, SIDE};
+pub const SIDE: usize = 28;
+pub const PIXELS: usize = SIDE * SIDE;
+pub const CLASSES: usize = 10;
 
 #[derive(Module, Clone)]
 pub struct Mlp {
@@ -41,4 +43,9 @@ pub fn cnn(device: &Device, generator: &Generator) -> Result<nn::Sequential> {
         .then(nn::Linear::new(64 * (SIDE / 4).pow(2), 128, on)?)
         .then_fn(Tensor::relu)
         .then(nn::Linear::new(128, CLASSES, on)?))
+}
+
+/// For pixels from 0 to 255. Images stay bytes until here, so a quarter as much moves between devices.
+pub fn scores(net: &impl Forward, images: &Tensor) -> Tensor {
+    net.forward(&(images.cast(DType::F32) / 255.0))
 }

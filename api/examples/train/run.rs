@@ -5,7 +5,8 @@ use cantus::prelude::*;
 use optim::Schedule;
 
 use crate::Options;
-use crate::idx::{Examples, SIDE};
+use crate::idx::Examples;
+use crate::networks::{SIDE, scores};
 use crate::saving::Resumable;
 
 const LEARNING_RATE: f64 = 1e-3;
@@ -116,9 +117,4 @@ fn upload(Examples { images, labels }: Examples, device: &Device) -> [Tensor; 2]
     let count = labels.len();
     let images = Tensor::from_vec(images, [count, 1, SIDE, SIDE], device);
     [images, Tensor::from_vec(labels, count, device).cast(DType::I64)]
-}
-
-/// Images stay bytes until here, so a quarter as much moves between devices.
-fn scores(net: &impl Network, images: &Tensor) -> Tensor {
-    net.forward(&(images.cast(DType::F32) / 255.0))
 }

@@ -28,7 +28,7 @@ pub trait Resumable {
 #[derive(clap::Args)]
 pub struct Checkpoints {
     /// Saves the run there as it goes, and resumes from there if the file exists
-    #[arg(long = "checkpoint", value_name = "PATH")]
+    #[arg(long = "checkpoint", value_name = "FILE")]
     pub path: Option<PathBuf>,
     /// How many steps lie between two checkpoints
     #[arg(long = "checkpoint-every", value_name = "N", default_value = "200", requires = "path")]

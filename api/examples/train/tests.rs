@@ -7,13 +7,13 @@ use flate2::write::GzEncoder;
 use tempfile::TempDir;
 
 use super::*;
-use crate::idx::PIXELS;
+use crate::networks::PIXELS;
 
 const IMAGES: &str = "train-images-idx3-ubyte";
 const LABELS: &str = "train-labels-idx1-ubyte";
 
 /// The example's stdout, or its error.
-fn run(arguments: &[&str]) -> Result<String, String> {
+pub fn run(arguments: &[&str]) -> Result<String, String> {
     let mut out = Vec::new();
     let options = Options::parse_from(["train"].iter().chain(arguments));
     train(&options, &mut out).map_err(|error| error.to_string())?;
@@ -27,8 +27,8 @@ fn idx(shape: &[u32], elements: &[u8]) -> Vec<u8> {
     bytes
 }
 
-fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
 }
@@ -42,7 +42,7 @@ fn classes(count: u32) -> Vec<u8> {
 }
 
 /// Four sound files, with `count` records each.
-fn folder(count: u32) -> TempDir {
+pub fn folder(count: u32) -> TempDir {
     let folder = TempDir::new().unwrap();
     for split in ["train", "t10k"] {
         let write = |kind, bytes| fs::write(folder.path().join(format!("{split}-{kind}")), bytes);
@@ -52,7 +52,7 @@ fn folder(count: u32) -> TempDir {
     folder
 }
 
-fn path(folder: &TempDir) -> &str {
+pub fn path(folder: &TempDir) -> &str {
     folder.path().to_str().unwrap()
 }
 
