@@ -44,7 +44,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use fused::{Offer, Residuals};
 pub use half::{bf16, f16};
 pub use layout::{Layout, MAX_ELEMENTS, MAX_RANK, Shape, Strides, checked_len};
-pub use memory::{Allocator, Buffer, MappedFile, prefer_huge_pages};
+pub use memory::{Allocator, Buffer, host_vec};
 pub use op::Op;
 pub use read::{Data, Reading, failed_reading};
 pub use scalar::Scalar;

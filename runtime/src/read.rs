@@ -4,7 +4,7 @@ use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use crate::{Array, DType, Element, Error, Result, Scalar, elements, ensure, error, waiting};
+use crate::{Array, DType, Element, Error, Result, Scalar, elements, ensure, host_vec, waiting};
 
 /// A read in progress. Await it on any executor, or call [`wait`](Self::wait). Dropping it cancels
 /// nothing and loses nothing.
@@ -84,11 +84,10 @@ impl Data {
     /// The values. Fails unless `T` is their type.
     pub fn into_vec<T: Element>(self) -> Result<Vec<T>> {
         let values = self.as_slice()?;
-        let mut copy = Vec::new();
-        copy.try_reserve_exact(values.len())
-            .map_err(|_| error!(OutOfMemory, "out of memory for a copy of {:?}", self.shape()))?;
-        copy.extend_from_slice(values);
-        Ok(copy)
+        host_vec(values.len(), |copy| {
+            copy.extend_from_slice(values);
+            Ok(())
+        })
     }
 
     /// The only value. Fails unless there is exactly one and `T` is its type.

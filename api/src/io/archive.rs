@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use cantus_runtime::{MappedFile, bail, ensure, error};
+use cantus_runtime::{bail, ensure, error};
 
 use super::atomic::folder_of;
 use super::detect::{self, Format};
 use super::entry::Entry;
-use super::failure::{of_tensor, reading, system};
+use super::failure::{of_tensor, reading};
 use super::safetensors::{self, Entries, Metadata};
+use super::source::Source;
 use super::{State, npy, npz, shards};
 use crate::tensor::serve;
 use crate::{DType, Device, Result, Tensor};
@@ -20,9 +21,8 @@ const UNNAMED: &str = "arr_0";
 
 /// An open file of tensors. Opening reads only its header; a tensor is copied when it is asked for.
 ///
-/// The file is memory-mapped. It may be removed or replaced, as every save of Cantus does, but **no
-/// process may write into it while it is open**. If one has truncated it, later reads fail with an
-/// error; if one does so during a read, the system ends this process with `SIGBUS`.
+/// The file may be removed or replaced meanwhile, as every save of Cantus does. If a program truncates
+/// it, loading a lost tensor is an error.
 ///
 /// ```
 /// # use cantus::{io, prelude::*};
@@ -38,7 +38,7 @@ const UNNAMED: &str = "arr_0";
 /// ```
 pub struct Archive {
     path: PathBuf,
-    files: Vec<MappedFile>,
+    files: Vec<Source>,
     /// With the position of each one's file.
     entries: BTreeMap<String, (usize, Result<Entry>)>,
     metadata: Metadata,
@@ -93,7 +93,7 @@ impl Archive {
         &self.path
     }
 
-    pub(super) fn entry(&self, name: &str) -> Result<(&MappedFile, &Entry)> {
+    pub(super) fn entry(&self, name: &str) -> Result<(&Source, &Entry)> {
         match self.entries.get(name) {
             Some((file, Ok(entry))) => Ok((&self.files[*file], entry)),
             Some((_, Err(error))) => Err(of_tensor(name)(error.clone())),
@@ -103,7 +103,7 @@ impl Archive {
 
     pub(super) fn fetch(&self, name: &str, device: &Device) -> Result<Tensor> {
         let (file, entry) = self.entry(name)?;
-        entry.tensor(file.bytes().map_err(system)?, device).map_err(of_tensor(name))
+        entry.tensor(file, device).map_err(of_tensor(name))
     }
 
     /// The tensors whose names start with `prefix`, without it.
@@ -113,14 +113,13 @@ impl Archive {
     }
 
     fn add(&mut self, path: &Path) -> Result<()> {
-        let file = detect::map(path)?;
-        let bytes = file.bytes().map_err(system)?;
-        let contents = match detect::format_of(bytes)? {
-            Format::Safetensors => safetensors::parse(bytes)?,
-            Format::Npy => ([(UNNAMED.into(), Ok(npy::parse(bytes)?))].into(), Metadata::new()),
-            Format::Npz => (npz::parse(bytes)?, Metadata::new()),
+        let file = Source::open(path)?;
+        let contents = match detect::format_of(&file)? {
+            Format::Safetensors => safetensors::parse(&file)?,
+            Format::Npy => ([(UNNAMED.into(), Ok(npy::parse(&file)?))].into(), Metadata::new()),
+            Format::Npz => (npz::parse(&file)?, Metadata::new()),
             Format::Index => {
-                return shards::parse_index(bytes)?.into_iter().try_for_each(|(shard, names)| {
+                return shards::parse_index(&file)?.into_iter().try_for_each(|(shard, names)| {
                     self.add_shard(&folder_of(path).join(&shard), names)
                         .map_err(|error| error.prefixed(&format!("shard {shard:?}: ")))
                 });
@@ -131,11 +130,10 @@ impl Archive {
     }
 
     fn add_shard(&mut self, path: &Path, names: Vec<String>) -> Result<()> {
-        let file = detect::map(path)?;
-        let bytes = file.bytes().map_err(system)?;
-        let is_safetensors = detect::format_of(bytes)? == Format::Safetensors;
+        let file = Source::open(path)?;
+        let is_safetensors = detect::format_of(&file)? == Format::Safetensors;
         ensure!(is_safetensors, Format, "it is not a safetensors file; is it a PyTorch pickle?");
-        let (mut all, metadata) = safetensors::parse(bytes)?;
+        let (mut all, metadata) = safetensors::parse(&file)?;
         let take = |name: String| {
             all.remove_entry(&name)
                 .ok_or_else(|| error!(Format, "it lacks {name:?}, which the index puts there"))
@@ -145,7 +143,7 @@ impl Archive {
         Ok(())
     }
 
-    fn keep(&mut self, file: MappedFile, (entries, metadata): (Entries, Metadata)) {
+    fn keep(&mut self, file: Source, (entries, metadata): (Entries, Metadata)) {
         let position = self.files.len();
         self.files.push(file);
         self.entries.extend(entries.into_iter().map(|(name, entry)| (name, (position, entry))));

@@ -190,7 +190,7 @@ fn verify(archive: &Archive) -> Result<BTreeMap<String, String>> {
     let mut checksum = Checksum::new(parts);
     for name in archive.names() {
         let (file, entry) = archive.entry(name)?;
-        let sum = crc32fast::hash(&file.bytes().map_err(system)?[entry.range.clone()]);
+        let sum = file.crc32(entry.range.clone())?;
         checksum.add(name, entry.description.dtype, &entry.description.shape, sum)?;
     }
     let intact = checksum.finish() == *field(CHECKSUM_KEY)?;

@@ -1,13 +1,13 @@
-//! Opening a file, and telling from its first bytes what it is.
+//! Telling from a file's first bytes what it is.
 
-use std::fs::{self, File};
-use std::path::Path;
+use cantus_runtime::{bail, ensure};
 
-use cantus_runtime::{MappedFile, bail, ensure};
-
-use super::failure::system;
 use super::npy;
+use super::source::Source;
 use crate::Result;
+
+/// Enough bytes for the white space before a text.
+const START: u64 = 4096;
 
 /// The formats that can be read.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,19 +33,13 @@ const OTHERS: &[(&[u8], &str)] = &[
     (b"\x80", PICKLE),
 ];
 
-pub(super) fn map(path: &Path) -> Result<MappedFile> {
-    // Opening a pipe would wait for a writer.
-    let is_file = fs::metadata(path).map_err(system)?.is_file();
-    ensure!(is_file, Io, "it is a folder, a pipe or a device, not a file");
-    File::open(path).and_then(MappedFile::new).map_err(system)
-}
-
 /// `bytes` without the byte order mark that Windows editors add.
 pub(super) fn without_mark(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
-pub(super) fn format_of(bytes: &[u8]) -> Result<Format> {
+pub(super) fn format_of(file: &Source) -> Result<Format> {
+    let bytes = &file.bytes(0..START)?[..];
     ensure!(!bytes.is_empty(), Format, "it is empty");
     ensure!(bytes.len() >= 8, Format, "it has only {} bytes; is it truncated?", bytes.len());
     let text = without_mark(bytes).trim_ascii_start();

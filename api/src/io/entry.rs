@@ -5,13 +5,12 @@ use std::io::Read;
 use std::ops::Range;
 
 use bytemuck::checked;
-use cantus_runtime::{checked_len, ensure, error, prefer_huge_pages, with_element};
+use cantus_runtime::{checked_len, ensure, error, host_vec, with_element};
 use flate2::bufread::DeflateDecoder;
 
+use super::failure::decoding;
+use super::source::{Source, in_chunks};
 use crate::{DType, Data, Device, Element, Result, Tensor};
-
-/// Bytes that are inflated at a time: a multiple of every element's size.
-const CHUNK: usize = 1 << 16;
 
 /// What a header says of an array.
 #[derive(Clone)]
@@ -73,7 +72,7 @@ pub(super) struct Zipped {
 pub(super) struct Entry {
     pub description: Description,
     /// Its bytes in the file, which are known to be there.
-    pub range: Range<usize>,
+    pub range: Range<u64>,
     /// How many of them, once inflated, come before the elements.
     pub header: usize,
     pub zipped: Option<Zipped>,
@@ -81,7 +80,7 @@ pub(super) struct Entry {
 
 impl Entry {
     /// Copies it from `file` to `device`, and waits until it is there.
-    pub fn tensor(&self, file: &[u8], device: &Device) -> Result<Tensor> {
+    pub fn tensor(&self, file: &Source, device: &Device) -> Result<Tensor> {
         let Description { dtype, shape, column_major, .. } = &self.description;
         if !device.0.has_data() {
             return Ok(Tensor::zeros(shape, (device, *dtype)));
@@ -98,62 +97,46 @@ impl Entry {
         if *column_major {
             stored.reverse();
         }
-        let bytes = &file[self.range.clone()];
         let mut tensor =
-            with_element!(*dtype, T => Tensor::from_vec(self.values::<T>(bytes)?, stored, device));
+            with_element!(*dtype, T => Tensor::from_vec(self.values::<T>(file)?, stored, device));
         if *column_major {
             tensor = tensor.permute((0..shape.len()).rev().collect::<Vec<_>>()).contiguous();
         }
         tensor.wait().map(|()| tensor)
     }
 
-    fn values<T: Element>(&self, bytes: &[u8]) -> Result<Vec<T>> {
-        match self.zipped {
-            Some(Zipped { deflated: true, crc32 }) => return self.inflate(bytes, crc32),
-            Some(Zipped { crc32, .. }) => check_crc(crc32fast::hash(bytes), crc32)?,
-            None => {}
-        }
-        let (bytes, mut values) = (&bytes[self.header..], Vec::new());
-        reserve(&mut values, bytes.len() / size_of::<T>())?;
-        prefer_huge_pages(values.spare_capacity_mut());
-        self.description.append(bytes, &mut values);
-        Ok(values)
+    fn values<T: Element>(&self, file: &Source) -> Result<Vec<T>> {
+        let bytes = self.description.bytes()?;
+        host_vec(bytes / size_of::<T>(), |values| {
+            self.stream(file, bytes as u64, &mut |chunk| self.description.append(chunk, values))
+        })
     }
 
-    /// Memory grows with the data that really comes, never with the size that the file claims.
-    fn inflate<T: Element>(&self, bytes: &[u8], crc32: u32) -> Result<Vec<T>> {
-        let damaged = |cause| error!(Format, "its compressed data is damaged: {cause}");
-        let (mut stream, mut hasher) = (DeflateDecoder::new(bytes), crc32fast::Hasher::new());
-        let (mut chunk, mut values) = (vec![0; self.header], Vec::new());
-        stream.read_exact(&mut chunk).map_err(damaged)?;
-        hasher.update(&chunk);
-        let total = self.description.bytes()? / size_of::<T>();
-        while values.len() < total {
-            let left = total - values.len();
-            let count = left.min(CHUNK / size_of::<T>());
-            chunk.resize(count * size_of::<T>(), 0);
-            stream.read_exact(&mut chunk).map_err(damaged)?;
-            hasher.update(&chunk);
-            if values.capacity() - values.len() < count {
-                let more = values.len().clamp(count, left);
-                reserve(&mut values, more)?;
+    /// Shows its `len` bytes of elements to `visit`, and then checks what a zip file states of them.
+    fn stream(&self, file: &Source, len: u64, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
+        let stored = file.reader(self.range.clone());
+        let (mut stream, problem): (Box<dyn Read>, _) = match self.zipped {
+            Some(Zipped { deflated: true, .. }) => {
+                (Box::new(DeflateDecoder::new(stored)), "its compressed data is damaged")
             }
-            self.description.append(&chunk, &mut values);
-        }
+            _ => (Box::new(stored), "its data is damaged"),
+        };
+        let (damaged, mut hasher) = (|cause| decoding(cause, problem), crc32fast::Hasher::new());
+        in_chunks(&mut stream, self.header as u64, |chunk| hasher.update(chunk))
+            .map_err(damaged)?;
+        let Some(Zipped { crc32, .. }) = self.zipped else {
+            return in_chunks(stream, len, visit).map_err(damaged);
+        };
+        in_chunks(&mut stream, len, |chunk| {
+            hasher.update(chunk);
+            visit(chunk);
+        })
+        .map_err(damaged)?;
         let ended = stream.read(&mut [0]).map_err(damaged)? == 0;
         ensure!(ended, Format, "it inflates to more than its stated size");
-        check_crc(hasher.finalize(), crc32).map(|()| values)
+        ensure!(hasher.finalize() == crc32, Format, "{problem}: the checksum does not match");
+        Ok(())
     }
-}
-
-fn check_crc(found: u32, stated: u32) -> Result<()> {
-    ensure!(found == stated, Format, "its data is damaged: the checksum does not match");
-    Ok(())
-}
-
-fn reserve<T>(values: &mut Vec<T>, more: usize) -> Result<()> {
-    let exhausted = |_| error!(OutOfMemory, "out of host memory for {more} elements");
-    values.try_reserve_exact(more).map_err(exhausted)
 }
 
 fn swap_bytes(bytes: &mut [u8], dtype: DType) {

@@ -1,6 +1,7 @@
 //! Wording the errors of files.
 
 use std::fmt::Display;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use cantus_runtime::error;
@@ -10,6 +11,16 @@ use crate::{Error, Result};
 /// An error of the operating system.
 pub(crate) fn system(cause: impl Display) -> Error {
     error!(Io, "{cause}")
+}
+
+/// An error of a decoder, which is the fault of the contents unless it comes from the file under it.
+pub(super) fn decoding(cause: io::Error, problem: &str) -> Error {
+    match cause.kind() {
+        ErrorKind::UnexpectedEof | ErrorKind::InvalidData | ErrorKind::InvalidInput => {
+            error!(Format, "{problem}: {cause}")
+        }
+        _ => system(cause),
+    }
 }
 
 /// Runs `body`, and names `path` in its error.

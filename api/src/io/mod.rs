@@ -25,6 +25,7 @@ mod npy;
 mod npz;
 mod safetensors;
 mod shards;
+mod source;
 mod state;
 pub(crate) mod values;
 

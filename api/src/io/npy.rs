@@ -5,7 +5,8 @@ use std::io::{Read, Write};
 use cantus_runtime::{bail, ensure, error};
 
 use super::entry::{Description, Entry, little_endian};
-use super::failure::system;
+use super::failure::{decoding, system};
+use super::source::Source;
 use crate::{DType, Result, Tensor};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
@@ -103,7 +104,9 @@ impl<'a> Literal<'a> {
 /// Reads the header of an array that takes `size` bytes with it. Gives the header's length too.
 pub(super) fn read_header(mut stream: impl Read, size: u64) -> Result<(Description, usize)> {
     let mut fill = |bytes: &mut [u8]| {
-        stream.read_exact(bytes).map_err(|_| error!(Format, "its header is truncated or damaged"))
+        stream
+            .read_exact(bytes)
+            .map_err(|cause| decoding(cause, "its header is truncated or damaged"))
     };
     let (mut start, mut length) = ([0; 8], [0; 4]);
     fill(&mut start)?;
@@ -137,9 +140,9 @@ pub(super) fn read_header(mut stream: impl Read, size: u64) -> Result<(Descripti
     Ok((description, header))
 }
 
-pub(super) fn parse(file: &[u8]) -> Result<Entry> {
-    let (description, header) = read_header(file, file.len() as u64)?;
-    Ok(Entry { description, range: 0..file.len(), header, zipped: None })
+pub(super) fn parse(file: &Source) -> Result<Entry> {
+    let (description, header) = read_header(file.reader(0..file.len), file.len)?;
+    Ok(Entry { description, range: 0..file.len, header, zipped: None })
 }
 
 pub(super) fn write(sink: &mut impl Write, tensor: &Tensor) -> Result<()> {

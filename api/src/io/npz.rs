@@ -1,6 +1,7 @@
 //! NumPy's `.npz` format: a zip file of `.npy` files.
 
-use std::io::{Cursor, Seek, Write};
+use std::cell::OnceCell;
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 
 use cantus_runtime::{bail, ensure, error};
@@ -11,15 +12,16 @@ use zip::{CompressionMethod, DateTime, ZipArchive, ZipWriter};
 use super::entry::{Entry, Zipped};
 use super::failure::{of_tensor, system};
 use super::safetensors::Entries;
+use super::source::{Source, sought};
 use super::{State, detect, npy};
 use crate::Result;
 
 /// No deflate stream expands further.
 const MAX_RATIO: u64 = 1032;
 
-pub(super) fn parse(file: &[u8]) -> Result<Entries> {
+pub(super) fn parse(file: &Source) -> Result<Entries> {
     let damaged = |cause| error!(Format, "it is a truncated or damaged zip file: {cause}");
-    let mut zip = ZipArchive::new(Cursor::new(file)).map_err(damaged)?;
+    let mut zip = ZipArchive::new(file.reader(0..file.len)).map_err(damaged)?;
     let is_pickle = zip.file_names().any(|name| name.ends_with("/data.pkl"));
     ensure!(!is_pickle, Format, "{}", detect::PICKLE);
     let listed = count_members(file, zip.central_directory_start());
@@ -34,8 +36,8 @@ pub(super) fn parse(file: &[u8]) -> Result<Entries> {
         let name = member.name().strip_suffix(".npy").unwrap_or(member.name());
         let start = member.data_start().unwrap_or(u64::MAX);
         let end = start.saturating_add(member.compressed_size());
-        ensure!(end <= file.len() as u64, Format, "{name:?} reaches past the end of the file");
-        let (range, crc32) = (start as usize..end as usize, member.crc32());
+        ensure!(end <= file.len, Format, "{name:?} reaches past the end of the file");
+        let (range, crc32) = (start..end, member.crc32());
         ranges.push(range.clone());
         let entry = match member.compression() {
             _ if member.encrypted() => Err(error!(Format, "it is encrypted")),
@@ -59,26 +61,67 @@ pub(super) fn parse(file: &[u8]) -> Result<Entries> {
 
 /// The records in the central directory. `ZipArchive` trusts the stated count and merges equal names,
 /// and either would lose an array without a word.
-fn count_members(file: &[u8], start: u64) -> usize {
-    let (mut at, mut count) = (start as usize, 0);
-    while let Some(record) = file.get(at..).and_then(<[u8]>::first_chunk::<46>)
-        && record.starts_with(b"PK\x01\x02")
-    {
-        let length = |at: usize| usize::from(u16::from_le_bytes([record[at], record[at + 1]]));
-        at += record.len() + length(28) + length(30) + length(32);
+fn count_members(file: &Source, start: u64) -> usize {
+    let (mut records, mut record, mut count) = (file.reader(start..file.len), [0; 46], 0);
+    while records.read_exact(&mut record).is_ok() && record.starts_with(b"PK\x01\x02") {
+        let length = |at: usize| i64::from(u16::from_le_bytes([record[at], record[at + 1]]));
+        if records.seek_relative(length(28) + length(30) + length(32)).is_err() {
+            break;
+        }
         count += 1;
     }
     count
 }
 
-fn describe(file: &[u8], range: Range<usize>, size: u64, zipped: Zipped) -> Result<Entry> {
-    let (bytes, stored) = (&file[range.clone()], range.len() as u64);
+fn describe(file: &Source, range: Range<u64>, size: u64, zipped: Zipped) -> Result<Entry> {
+    let (bytes, stored) = (file.reader(range.clone()), range.end - range.start);
     let (description, header) = match zipped.deflated {
         true if size / MAX_RATIO <= stored => npy::read_header(DeflateDecoder::new(bytes), size)?,
         false if size == stored => npy::read_header(bytes, size)?,
         _ => bail!(Format, "it claims {size} bytes, which its {stored} bytes cannot hold"),
     };
     Ok(Entry { description, range, header, zipped: Some(zipped) })
+}
+
+/// Keeps the first failure of `sink` aside, and from then on only counts. A `ZipWriter` that has met a
+/// failure tries to finish when it is dropped, and prints the next one.
+struct Absorbing<'a, W> {
+    sink: W,
+    failure: &'a OnceCell<io::Error>,
+    at: u64,
+    end: u64,
+}
+
+impl<W> Absorbing<'_, W> {
+    fn attempt(&mut self, action: impl FnOnce(&mut W) -> io::Result<()>) {
+        if self.failure.get().is_none()
+            && let Err(cause) = action(&mut self.sink)
+        {
+            self.failure.get_or_init(|| cause);
+        }
+    }
+}
+
+impl<W: Write> Write for Absorbing<'_, W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.attempt(|sink| sink.write_all(bytes));
+        self.at += bytes.len() as u64;
+        self.end = self.end.max(self.at);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.attempt(W::flush);
+        Ok(())
+    }
+}
+
+impl<W: Seek> Seek for Absorbing<'_, W> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.attempt(|sink| sink.seek(to).map(drop));
+        self.at = sought(to, self.at, self.end)?;
+        Ok(self.at)
+    }
 }
 
 pub(super) fn write(sink: impl Write + Seek, state: &State, compressed: bool) -> Result<()> {
@@ -88,13 +131,17 @@ pub(super) fn write(sink: impl Write + Seek, state: &State, compressed: bool) ->
         .compression_method(method)
         .last_modified_time(DateTime::default())
         .large_file(true);
-    let mut zip = ZipWriter::new(sink);
+    let failure = &OnceCell::new();
+    let check = || failure.get().map_or(Ok(()), |cause| Err(system(cause)));
+    let mut zip = ZipWriter::new(Absorbing { sink, failure, at: 0, end: 0 });
     for (name, tensor) in state {
         let member = format!("{name}.npy");
         let fits = member.len() < u16::MAX.into() && !name.contains('\0');
         ensure!(fits && !name.starts_with("__MACOSX/"), Argument, "{name:?} cannot name a member");
         zip.start_file(member, options).map_err(system)?;
         npy::write(&mut zip, tensor).map_err(of_tensor(name))?;
+        check()?;
     }
-    zip.finish().map(drop).map_err(system)
+    zip.finish().map_err(system)?;
+    check()
 }

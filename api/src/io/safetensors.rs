@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::entry::{Description, Entry, little_endian};
 use super::failure::{of_tensor, system};
+use super::source::Source;
 use crate::{DType, Result, Tensor};
 
 /// The text that a file holds beside its tensors.
@@ -24,7 +25,7 @@ pub(super) type Entries = BTreeMap<String, Result<Entry>>;
 
 const METADATA: &str = "__metadata__";
 /// The format's own limit.
-const MAX_HEADER: usize = 100_000_000;
+pub(super) const MAX_HEADER: u64 = 100_000_000;
 
 /// A parsed value takes many times the memory of its text. A tensor has about ten.
 const MAX_VALUES: usize = 1 << 20;
@@ -77,18 +78,19 @@ impl<'de> Visitor<'de> for Object {
     }
 }
 
-pub(super) fn parse(file: &[u8]) -> Result<(Entries, Metadata)> {
-    let Some((length, rest)) = file.split_first_chunk() else { bail!(Format, "it is truncated") };
-    let (length, present) = (u64::from_le_bytes(*length), rest.len());
+pub(super) fn parse(file: &Source) -> Result<(Entries, Metadata)> {
+    let Ok(length) = file.bytes(0..8)?.try_into() else { bail!(Format, "it is truncated") };
+    let (length, present) = (u64::from_le_bytes(length), file.len - 8);
     ensure!(
-        length <= present as u64,
+        length <= present,
         Format,
         "it is truncated or damaged: its header claims {length} bytes, and only {present} follow"
     );
-    let (header, data) = rest.split_at(length as usize);
-    ensure!(header.len() <= MAX_HEADER, Format, "its header is over {MAX_HEADER} bytes");
-    check_values(header)?;
-    let Object(mut fields) = serde_json::from_slice(header)
+    ensure!(length <= MAX_HEADER, Format, "its header is over {MAX_HEADER} bytes");
+    let (start, data) = (8 + length, present - length);
+    let header = file.bytes(8..start)?;
+    check_values(&header)?;
+    let Object(mut fields) = serde_json::from_slice(&header)
         .map_err(|cause| error!(Format, "its safetensors header is invalid: {cause}"))?;
     let metadata: Option<Metadata> =
         serde_json::from_value(fields.remove(METADATA).unwrap_or_default())
@@ -100,26 +102,25 @@ pub(super) fn parse(file: &[u8]) -> Result<(Entries, Metadata)> {
         placed.push((range, name, description));
     }
     placed.sort_by_key(|(range, ..)| (range.start, range.end));
-    let (start, mut end, mut entries) = (file.len() - data.len(), 0, Entries::new());
+    let (mut end, mut entries) = (0, Entries::new());
     for (range, name, description) in placed {
         ensure!(range.start >= end, Format, "tensor {name:?} overlaps the one before it");
         ensure!(range.start == end, Format, "there is a gap before tensor {name:?}");
         end = range.end;
         ensure!(
-            end <= data.len(),
+            end <= data,
             Format,
-            "it is truncated: tensor {name:?} ends at byte {end} of the data, which has {}",
-            data.len()
+            "it is truncated: tensor {name:?} ends at byte {end} of the data, which has {data}"
         );
         let range = start + range.start..start + end;
         let entry = |description| Entry { description, range, header: 0, zipped: None };
         entries.insert(name, description.map(entry));
     }
-    ensure!(end == data.len(), Format, "{} stray bytes follow its tensors", data.len() - end);
+    ensure!(end == data, Format, "{} stray bytes follow its tensors", data - end);
     Ok((entries, metadata.unwrap_or_default()))
 }
 
-fn describe(field: &Value) -> Result<(Range<usize>, Result<Description>)> {
+fn describe(field: &Value) -> Result<(Range<u64>, Result<Description>)> {
     let sizes = |key: &str| {
         Vec::<usize>::deserialize(&field[key])
             .map_err(|cause| error!(Format, "its {key:?} is invalid: {cause}"))
@@ -127,7 +128,7 @@ fn describe(field: &Value) -> Result<(Range<usize>, Result<Description>)> {
     let Some(stated) = field["dtype"].as_str() else { bail!(Format, "it has no \"dtype\"") };
     let (shape, offsets) = (sizes("shape")?, sizes("data_offsets")?);
     let range = match offsets[..] {
-        [start, end] if start <= end => start..end,
+        [start, end] if start <= end => start as u64..end as u64,
         _ => bail!(Format, "its \"data_offsets\" are not a start and an end"),
     };
     let known = DType::ALL.iter().find(|&&dtype| tag(dtype).is_ok_and(|tag| tag == stated));
@@ -135,7 +136,7 @@ fn describe(field: &Value) -> Result<(Range<usize>, Result<Description>)> {
         return Ok((range, Err(error!(Format, "Cantus has no dtype for {stated:?}"))));
     };
     let description = Description { dtype, shape, big_endian: false, column_major: false };
-    description.check_bytes(range.len() as u64)?;
+    description.check_bytes(range.end - range.start)?;
     Ok((range, Ok(description)))
 }
 
@@ -172,9 +173,10 @@ impl<'a> Contents<'a> {
         }
         let mut text = format!("{{{}}}", fields.join(",")).into_bytes();
         text.resize(text.len().next_multiple_of(8), b' ');
-        ensure!(text.len() <= MAX_HEADER, Argument, "its header would be over {MAX_HEADER} bytes");
+        let length = text.len() as u64;
+        ensure!(length <= MAX_HEADER, Argument, "its header would be over {MAX_HEADER} bytes");
         check_values(&text).map_err(|cause| cause.prefixed("it needs more shards: "))?;
-        Ok([&(text.len() as u64).to_le_bytes(), &text[..]].concat())
+        Ok([&length.to_le_bytes(), &text[..]].concat())
     }
 
     /// Writes the data and shows it to `observe`. One tensor at a time is on the host.

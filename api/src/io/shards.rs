@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 use super::atomic::{self, folder_of};
 use super::failure::system;
-use super::safetensors::{Contents, Metadata};
+use super::safetensors::{Contents, MAX_HEADER, Metadata, check_values};
+use super::source::Source;
 use super::{State, detect};
 use crate::{Result, Tensor};
 
@@ -68,9 +69,11 @@ fn stem_of(shard: &str) -> Option<&str> {
 }
 
 /// The names of the tensors that an index puts in each shard.
-pub(super) fn parse_index(file: &[u8]) -> Result<BTreeMap<String, Vec<String>>> {
-    super::safetensors::check_values(file)?;
-    let index: Value = serde_json::from_slice(detect::without_mark(file))
+pub(super) fn parse_index(file: &Source) -> Result<BTreeMap<String, Vec<String>>> {
+    ensure!(file.len <= MAX_HEADER, Format, "it is JSON of over {MAX_HEADER} bytes, so no index");
+    let text = file.bytes(0..file.len)?;
+    check_values(&text)?;
+    let index: Value = serde_json::from_slice(detect::without_mark(&text))
         .map_err(|cause| error!(Format, "it is not a valid JSON index: {cause}"))?;
     let Some(weight_map) = index["weight_map"].as_object() else {
         bail!(Format, "it is JSON without a \"weight_map\", so it is not an index of shards")
@@ -120,8 +123,7 @@ pub(super) fn write(path: &Path, state: &State, metadata: &Metadata, limit: u64)
         let count = shards.len();
         (1..=count).map(|n| format!("{stem}-{n:05}-of-{count:05}{mark}{EXTENSION}")).collect()
     };
-    let old = detect::map(&index).and_then(|file| parse_index(file.bytes().map_err(system)?));
-    let old = old.unwrap_or_default();
+    let old = Source::open(&index).and_then(|file| parse_index(&file)).unwrap_or_default();
     let taken = names_with("").iter().any(|name| old.contains_key(name));
     let names = names_with(if taken { SECOND_SET } else { "" });
 

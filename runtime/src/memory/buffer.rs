@@ -69,9 +69,11 @@ impl Allocator {
 
     fn exhausted(&self, bytes: usize) -> Error {
         let MemoryStats { in_use, limit, .. } = self.stats();
+        let is_within = self.on_host && in_use.saturating_add(bytes) <= limit;
+        let others = if is_within { "; other devices or programs may hold the rest" } else { "" };
         error!(
             OutOfMemory,
-            "out of memory: {bytes} bytes are needed, with {in_use} in use and a limit of {limit}"
+            "out of memory: {bytes} bytes are needed, with {in_use} in use and a limit of {limit}{others}"
         )
     }
 }

@@ -1,18 +1,105 @@
 //! Host memory, as one budget that all devices share.
+//!
+//! Linux lends more than it has, and kills a process once the pages are touched. So the pools' total is
+//! bounded here, and whoever is about to fill much memory first asks what the system has left.
 
 use std::alloc::{Layout, alloc, dealloc};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::Memory;
+use super::system::{self, Figures};
+use crate::{Memory, Result, error, registry};
 
 /// A cache line, and enough for any SIMD load.
 pub const ALIGNMENT: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
+/// The system is asked once for this many bytes, and takes far less time to answer than to supply them.
+const BETWEEN_QUESTIONS: usize = 16 << 20;
 
-/// The kernel lends more than it has and kills the process later, so the bound is kept here.
-static CAPACITY: LazyLock<usize> = LazyLock::new(|| system_limit().unwrap_or(isize::MAX as usize));
+static CAPACITY: LazyLock<usize> = LazyLock::new(|| capacity_of(figures()));
 static TAKEN: AtomicUsize = AtomicUsize::new(0);
+static GATE: Gate = Gate::new();
+
+fn figures() -> Option<Figures> {
+    if cfg!(target_os = "linux") { system::figures("/".as_ref()) } else { None }
+}
+
+/// A tenth is left to the program itself.
+fn capacity_of(figures: Option<Figures>) -> usize {
+    figures.map_or(isize::MAX as usize, |all| all.total / 10 * 9)
+}
+
+/// Admits memory that the system can supply. Its counts only ration, so they are relaxed.
+struct Gate {
+    since_question: AtomicUsize,
+    /// Admitted, and not yet in the system's figures.
+    being_filled: AtomicUsize,
+}
+
+impl Gate {
+    const fn new() -> Self {
+        Self { since_question: AtomicUsize::new(0), being_filled: AtomicUsize::new(0) }
+    }
+
+    /// Runs `fill`, which touches `bytes` of new memory, unless they are not there.
+    fn admit<T>(
+        &self,
+        bytes: usize,
+        ask: impl FnOnce() -> Option<Figures>,
+        fill: impl FnOnce() -> T,
+    ) -> Option<T> {
+        let step = bytes.min(BETWEEN_QUESTIONS);
+        if self.since_question.fetch_add(step, Ordering::Relaxed) + step < BETWEEN_QUESTIONS {
+            return Some(fill());
+        }
+        let more = |others: usize| others.checked_add(bytes);
+        let others =
+            self.being_filled.fetch_update(Ordering::Relaxed, Ordering::Relaxed, more).ok()?;
+        let needed = (others + bytes).saturating_add(2 * BETWEEN_QUESTIONS);
+        // After a refusal the next caller asks too, however little it wants.
+        let filled = ask().is_none_or(|all| needed <= all.available).then(|| {
+            self.since_question.store(0, Ordering::Relaxed);
+            fill()
+        });
+        self.being_filled.fetch_sub(bytes, Ordering::Relaxed);
+        filled
+    }
+}
+
+/// A `Vec` outside every pool, in which `fill` puts `len` elements, or an error if the host lacks the room.
+pub fn host_vec<T>(len: usize, mut fill: impl FnMut(&mut Vec<T>) -> Result<()>) -> Result<Vec<T>> {
+    let bytes = len.saturating_mul(size_of::<T>());
+    let mut attempt = || {
+        let filled = || {
+            let mut values = Vec::<T>::new();
+            values.try_reserve_exact(len).ok()?;
+            prefer_huge_pages(values.as_mut_ptr().cast(), bytes);
+            Some(fill(&mut values).map(|()| values))
+        };
+        GATE.admit(bytes, figures, filled).flatten()
+    };
+    let filled = attempt().or_else(|| {
+        registry::release_caches();
+        attempt()
+    });
+    filled.ok_or_else(|| error!(OutOfMemory, "out of memory: the host lacks {bytes} bytes"))?
+}
+
+/// Faulting in small pages takes longer than filling them.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+fn prefer_huge_pages(start: *mut u8, bytes: usize) {
+    #[cfg(target_os = "linux")]
+    {
+        let skipped = start.align_offset(HUGE_PAGE);
+        let whole = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+        if whole > 0 {
+            // SAFETY: this advice changes no contents, whatever the range.
+            unsafe {
+                libc::madvise(start.wrapping_add(skipped).cast(), whole, libc::MADV_HUGEPAGE)
+            };
+        }
+    }
+}
 
 /// Hands out blocks whose bytes are all initialised.
 pub struct HostMemory;
@@ -21,25 +108,25 @@ fn layout(bytes: usize) -> Option<Layout> {
     Layout::from_size_align(bytes, if bytes >= HUGE_PAGE { HUGE_PAGE } else { ALIGNMENT }).ok()
 }
 
+fn zeroed(layout: Layout) -> Option<usize> {
+    // SAFETY: the size is not zero.
+    let block = (layout.size() > 0).then(|| unsafe { alloc(layout) }).filter(|at| !at.is_null())?;
+    prefer_huge_pages(block, layout.size());
+    // SAFETY: the block has that many bytes. Kernels may then make slices of it.
+    unsafe { block.write_bytes(0, layout.size()) };
+    Some(block.expose_provenance())
+}
+
 impl Memory for HostMemory {
     fn allocate(&self, bytes: usize) -> Option<usize> {
-        let layout = layout(bytes).filter(|layout| layout.size() > 0)?;
+        let layout = layout(bytes)?;
         let take = |taken: usize| taken.checked_add(bytes).filter(|total| total <= &*CAPACITY);
         TAKEN.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).ok()?;
-        // SAFETY: the size is not zero.
-        let block = unsafe { alloc(layout) };
-        if block.is_null() {
+        let block = GATE.admit(bytes, figures, || zeroed(layout)).flatten();
+        if block.is_none() {
             TAKEN.fetch_sub(bytes, Ordering::Relaxed);
-            return None;
         }
-        #[cfg(target_os = "linux")]
-        if bytes >= HUGE_PAGE {
-            // SAFETY: the range is ours and page-aligned, and the advice changes no contents.
-            unsafe { libc::madvise(block.cast(), bytes, libc::MADV_HUGEPAGE) };
-        }
-        // SAFETY: the block has `bytes` bytes. Kernels may then make slices of it.
-        unsafe { block.write_bytes(0, bytes) };
-        Some(block.expose_provenance())
+        block
     }
 
     fn release(&self, address: usize, bytes: usize) {
@@ -55,23 +142,44 @@ impl Memory for HostMemory {
     }
 }
 
-/// Nine tenths of the machine's memory or of the tightest enclosing cgroup's limit. The rest is left
-/// to the program itself. Only Linux has these files.
-fn system_limit() -> Option<usize> {
-    let read = |path: &std::path::Path| std::fs::read_to_string(path).ok();
-    let meminfo = read("/proc/meminfo".as_ref())?;
-    let total = meminfo.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;
-    let mut limit = total.trim_end_matches("kB").trim().parse::<usize>().ok()?.checked_mul(1024)?;
-    for line in read("/proc/self/cgroup".as_ref()).unwrap_or_default().lines() {
-        let (root, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("/sys/fs/cgroup", "memory.max", group),
-            [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
-            _ => continue,
-        };
-        for folder in std::path::Path::new(group.trim_start_matches('/')).ancestors() {
-            let text = read(&std::path::Path::new(root).join(folder).join(file));
-            limit = limit.min(text.and_then(|text| text.trim().parse().ok()).unwrap_or(limit));
-        }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: usize = 1 << 30;
+
+    fn leaving(available: usize) -> impl Fn() -> Option<Figures> + Copy {
+        move || Some(Figures { total: usize::MAX, available })
     }
-    Some(limit / 10 * 9)
+
+    #[test]
+    fn what_others_are_filling_is_not_available() {
+        let (gate, ask) = (Gate::new(), leaving(3 * GIB));
+        assert_eq!(gate.admit(3 * GIB, ask, || ()), None);
+        assert_eq!(gate.admit(2 * GIB, ask, || gate.admit(GIB, ask, || ())), Some(None));
+        assert_eq!(gate.admit(2 * GIB, ask, || ()), Some(()));
+    }
+
+    #[test]
+    fn small_blocks_add_up_to_a_refusal_that_lasts() {
+        let gate = Gate::new();
+        let admitted = (0..100).filter_map(|_| gate.admit(1 << 20, leaving(0), || ()));
+        assert_eq!(admitted.count(), 15);
+    }
+
+    #[test]
+    fn without_figures_only_the_allocator_refuses() {
+        assert_eq!(capacity_of(None), isize::MAX as usize);
+        assert_eq!(Gate::new().admit(1 << 60, || None, || ()), Some(()));
+        assert_eq!(layout(1 << 60).and_then(zeroed), None);
+    }
+
+    /// The system would lend this much, and `fill` touches none of it.
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_vec_of_all_that_is_left_is_refused() {
+        let all = figures().unwrap();
+        let error = host_vec::<u8>(all.available.max(all.total), |_| Ok(())).unwrap_err();
+        assert_eq!(error.kind(), crate::ErrorKind::OutOfMemory);
+    }
 }

@@ -4,8 +4,8 @@
 
 mod buffer;
 mod host;
-mod mapped;
+mod system;
 
 pub use buffer::{Allocator, Buffer};
 pub(crate) use buffer::{BufferSlot, HostData};
-pub use mapped::{MappedFile, prefer_huge_pages};
+pub use host::host_vec;
