@@ -9,7 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread;
 
-use cantus_runtime::error;
+use cantus_runtime::{ensure, error};
 use crossbeam_channel::{Receiver, bounded};
 use parking_lot::Mutex;
 
@@ -18,6 +18,10 @@ use super::order::Order;
 use super::{Dataset, Loader, Position, Selection};
 use crate::transform::{Tree, tensors_of};
 use crate::{Device, Result};
+
+/// Threads and channels are made at once, and running out of room for either aborts the process.
+const MOST_WORKERS: usize = 1024;
+const MOST_AHEAD: usize = 1024;
 
 /// The rest of an epoch, from [`Loader::batches`].
 ///
@@ -40,9 +44,20 @@ impl<T: Tree + Send + 'static> Batches<T> {
         let Position { epoch, batch: first } = cursor.next;
         let left = order.batches() - first;
         let count = loader.workers.min(left);
+        let ahead = loader.prefetch.min(left);
+        ensure!(
+            count <= MOST_WORKERS,
+            Argument,
+            "{count} workers are over the limit of {MOST_WORKERS}"
+        );
+        ensure!(
+            ahead <= MOST_AHEAD,
+            Argument,
+            "a prefetch of {ahead} is over the limit of {MOST_AHEAD}"
+        );
         let spawn = |worker: usize| {
             // The batch in a worker's hands is one of those that it is ahead.
-            let (sender, receiver) = bounded(loader.prefetch.min(left) - 1);
+            let (sender, receiver) = bounded(ahead - 1);
             let (dataset, device) = (loader.dataset.clone(), loader.device.clone());
             let work = move || {
                 for batch in (first + worker..order.batches()).step_by(count) {

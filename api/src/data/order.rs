@@ -9,6 +9,9 @@ use cantus_runtime::ensure;
 use super::Position;
 use crate::{Generator, Result};
 
+/// In a batch, whose list of indices is in no device's memory.
+const MOST_EXAMPLES: usize = 1 << 24;
+
 /// The examples of one batch, and the randomness that belongs to them.
 #[derive(Clone, Debug)]
 pub struct Selection {
@@ -56,6 +59,11 @@ impl Order {
         ensure!(batch_size > 0, Argument, "the batch size cannot be 0");
         ensure!(examples > 0, Argument, "the dataset is empty");
         let size = batch_size.min(examples);
+        ensure!(
+            size <= MOST_EXAMPLES,
+            Argument,
+            "a batch has at most {MOST_EXAMPLES} examples, not {size}"
+        );
         ensure!(size >= ranks, Argument, "{ranks} ranks cannot share a batch of {size}");
         ensure!(
             self.batches() > 0,

@@ -10,6 +10,8 @@ const SHOWN_IN_FULL: usize = 1000;
 const EDGE: usize = 3;
 /// With many axes even the ends are too much.
 const MOST_SHOWN: usize = 10_000;
+/// After the point. No `f64` has more, and Rust panics at a column wider than 65,535.
+const MOST_DIGITS: usize = 1074;
 
 /// For each axis, its shown length and whether its middle is left out.
 type Axes = [(usize, bool)];
@@ -85,7 +87,7 @@ impl fmt::Display for Tensor {
                 .iter()
                 .map(|&len| if is_cut(len) { (2 * EDGE, true) } else { (len, false) })
                 .collect();
-            Ok((x, cells(x, &axes, f.precision().unwrap_or(4))?, axes))
+            Ok((x, cells(x, &axes, f.precision().unwrap_or(4).min(MOST_DIGITS))?, axes))
         });
         let (x, cells, axes) = match shown {
             Ok(shown) => shown,

@@ -11,6 +11,8 @@ use crate::{DType, Generator, Result, Tensor, c128};
 /// Inputs up to this size are checked element by element, and larger ones in random directions.
 const EVERY_ELEMENT_UP_TO: usize = 64;
 const RANDOM_DIRECTIONS: usize = 8;
+/// Each order doubles the inputs, and more than doubles the work on each.
+const HIGHEST_ORDER: u8 = 4;
 
 type Function<'a> = &'a dyn Fn(&Vec<Tensor>) -> Result<Vec<Tensor>>;
 
@@ -42,6 +44,11 @@ pub fn gradcheck_with<I: Tree, O: Outcome>(
             order > 0 && step > 0.0 && tolerance >= 0.0,
             Argument,
             "the order and the step must be positive"
+        );
+        ensure!(
+            order <= HIGHEST_ORDER,
+            Argument,
+            "the order is at most {HIGHEST_ORDER}, not {order}"
         );
         let points: Vec<Tensor> = tensors_of(inputs).iter().map(Tensor::detach).collect();
         for point in &points {

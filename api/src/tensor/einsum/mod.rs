@@ -12,6 +12,9 @@ use super::precision::exactly;
 use super::{contract, serve};
 use crate::{Result, Tensor};
 
+/// The time to choose an order grows with the cube of their number.
+const MOST_OPERANDS: usize = 128;
+
 /// A tensor with a label on each axis.
 struct Term {
     value: Value,
@@ -119,6 +122,12 @@ impl Tensor {
         let operands: Vec<&Self> = operands.iter().map(AsRef::as_ref).collect();
         Self(serve("einsum", &operands, || {
             ensure!(!operands.is_empty(), Argument, "there are no operands");
+            let count = operands.len();
+            ensure!(
+                count <= MOST_OPERANDS,
+                Argument,
+                "{count} operands are over the limit of {MOST_OPERANDS}"
+            );
             let factor = |operand: &&Self| Self::attempt(|| Ok(operand.valid()?.to_factor()));
             let operands: Vec<Self> = operands.iter().map(factor).collect();
             let first = operands[0].valid()?;
