@@ -6,5 +6,6 @@
 mod absurd;
 mod coverage;
 mod harness;
+mod limits;
 mod random;
 mod table;
