@@ -94,7 +94,15 @@ impl Graph {
     }
 }
 
-/// Keeps any name or path plain text inside a label.
+/// Keeps any name or path plain text inside a label. Graphviz stops at a NUL, and copies other control
+/// characters into an SVG that is then not XML.
 fn quoted(text: &str) -> String {
-    text.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;").replace('\n', "\\n")
+    let escaped = |letter: char| match letter {
+        '\n' => "\\n".to_owned(),
+        '&' => "&amp;".to_owned(),
+        '\\' | '"' => format!("\\{letter}"),
+        _ if letter.is_control() => format!("\\{}", letter.escape_default()),
+        _ => letter.to_string(),
+    };
+    text.chars().map(escaped).collect()
 }

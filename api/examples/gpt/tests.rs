@@ -127,6 +127,13 @@ fn a_mark_and_line_ends_change_nothing() {
 }
 
 #[test]
+fn any_script_is_kept_character_for_character() {
+    let text = "مرحبا שלום नमस्ते ไทย 한글 e\u{301} 👩\u{200d}🔬 𝔘\u{2028}\t".repeat(2);
+    let parsed = Text::parse(text.as_bytes(), 1).unwrap();
+    assert_eq!(parsed.spell(&parsed.training) + &parsed.spell(&parsed.validation), text);
+}
+
+#[test]
 fn an_unusable_text_is_refused_with_the_cause() {
     let folder = Folder::new();
     let utf16 = |text: &str| Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
@@ -134,6 +141,9 @@ fn an_unusable_text_is_refused_with_the_cause() {
         (utf16("\u{feff}東京"), "UTF-16"),
         (utf16(&"plain ".repeat(20)), "UTF-16"),
         (b"one\ncaf\xe9 noir".to_vec(), "0xe9 in line 2 is not UTF-8"),
+        (b"\x93\x8c\x8b\x9e\n".to_vec(), "another encoding"),
+        (b"\xff\xfe\0\0a\0\0\0".to_vec(), "UTF-32"),
+        ("one\n東".as_bytes()[..6].to_vec(), "ends inside a character of line 2"),
         (Vec::new(), "empty"),
         ("\u{feff}".into(), "empty"),
         ("é".repeat(22).into(), "need 23 characters, not 22"),

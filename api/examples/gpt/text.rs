@@ -61,6 +61,9 @@ impl Text {
 }
 
 fn decode(bytes: &[u8]) -> Result<String, String> {
+    if matches!(bytes, [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..]) {
+        return Err("it is UTF-32; save it as UTF-8".into());
+    }
     // Without its byte-order mark, UTF-16 can be valid UTF-8 that is full of zeros.
     if matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) || bytes.contains(&0) {
         return Err("it looks like UTF-16, or is no text at all; save it as UTF-8".into());
@@ -68,7 +71,13 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
     let text = str::from_utf8(bytes).map_err(|error| {
         let (before, rest) = bytes.split_at(error.valid_up_to());
         let (line, byte) = (before.split(|&byte| byte == b'\n').count(), rest[0]);
-        format!("the byte {byte:#04x} in line {line} is not UTF-8; if this is Latin-1 or the like, save it as UTF-8")
+        match error.error_len() {
+            None => format!("it ends inside a character of line {line}: it is cut short, or not UTF-8"),
+            Some(_) => format!(
+                "the byte {byte:#04x} in line {line} is not UTF-8; if this is another encoding, such as \
+                 Latin-1 or Shift JIS, save it as UTF-8"
+            ),
+        }
     })?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }

@@ -9,6 +9,8 @@ mod compatibility;
 #[cfg(test)]
 #[path = "../flags/mod.rs"]
 mod flags;
+#[cfg(test)]
+mod fuzzed;
 mod idx;
 #[cfg(test)]
 mod killing;

@@ -9,8 +9,8 @@ use tempfile::TempDir;
 use super::*;
 use crate::networks::PIXELS;
 
-const IMAGES: &str = "train-images-idx3-ubyte";
-const LABELS: &str = "train-labels-idx1-ubyte";
+pub const IMAGES: &str = "train-images-idx3-ubyte";
+pub const LABELS: &str = "train-labels-idx1-ubyte";
 
 /// The example's stdout, or its error.
 pub fn run(arguments: &[&str]) -> Result<String, String> {
@@ -20,7 +20,7 @@ pub fn run(arguments: &[&str]) -> Result<String, String> {
     Ok(String::from_utf8(out).unwrap())
 }
 
-fn idx(shape: &[u32], elements: &[u8]) -> Vec<u8> {
+pub fn idx(shape: &[u32], elements: &[u8]) -> Vec<u8> {
     let mut bytes = vec![0, 0, 8, shape.len() as u8];
     bytes.extend(shape.iter().flat_map(|length| length.to_be_bytes()));
     bytes.extend(elements);
@@ -33,11 +33,11 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-fn pixels(count: u32) -> Vec<u8> {
+pub fn pixels(count: u32) -> Vec<u8> {
     (0..count as usize * PIXELS).map(|at| (at % 251) as u8).collect()
 }
 
-fn classes(count: u32) -> Vec<u8> {
+pub fn classes(count: u32) -> Vec<u8> {
     (0..count).map(|at| (at % 10) as u8).collect()
 }
 

@@ -1,13 +1,14 @@
 //! Truncated, lying and foreign files get an error that names the file and the cause.
 
-use std::fs;
 use std::io::{Cursor, Write};
+use std::sync::mpsc;
+use std::{fs, thread};
 
 use cantus::ErrorKind;
 use cantus::io::{self, Archive};
 use cantus::prelude::*;
 
-use super::{Folder, assert_fails, bits, load, npy, safetensors, state};
+use super::{Folder, assert_fails, load, npy, safetensors, state};
 use crate::fixtures::{own_device, random};
 
 #[track_caller]
@@ -46,36 +47,6 @@ fn zipped(name: &str, contents: &[u8], size: u32) -> Vec<u8> {
 fn every_truncation_is_rejected() {
     for sample in samples() {
         (0..sample.len()).for_each(|len| assert_rejected(&sample[..len], ""));
-    }
-}
-
-#[test]
-fn mutated_files_never_panic_and_a_zip_never_gives_other_values() {
-    let folder = Folder::new();
-    let draws = Tensor::randint(4 * 1500 * 3, 0..1 << 30, (&Device::cpu(0), &Generator::new(5)));
-    let draws = draws.to_vec::<i64>().unwrap();
-    let mut draws = draws.iter().map(|&draw| draw as usize);
-    let good: Vec<_> = bits(&tensors()).into_iter().map(|(.., bytes)| bytes).collect();
-    for (format, sample) in samples().iter().enumerate() {
-        for _ in 0..1500 {
-            let [at, how, value] = [(); 3].map(|()| draws.next().unwrap());
-            let (mut bytes, at) = (sample.clone(), at % sample.len());
-            match how % 5 {
-                0 => bytes[at] = value as u8,
-                1 => bytes[at] = b'0' + (value % 10) as u8,
-                2 => bytes[at..].iter_mut().take(1 + value % 8).for_each(|byte| *byte = 255),
-                3 => drop(bytes.splice(at..at, vec![b'9'; 1 + value % 20])),
-                _ => drop(bytes.remove(at)),
-            }
-            match load(folder.write("mutant", bytes)) {
-                Ok(found) if format >= 2 => {
-                    assert_eq!(found.len(), 2);
-                    assert!(bits(&found).iter().all(|(.., bytes)| good.contains(bytes)));
-                }
-                Ok(found) => found.values().for_each(|tensor| tensor.wait().unwrap()),
-                Err(error) => assert_eq!(error.kind(), ErrorKind::Format, "{error}"),
-            }
-        }
     }
 }
 
@@ -160,4 +131,37 @@ fn an_open_archive_outlives_a_save_and_notices_a_truncation() {
     fs::File::options().write(true).open(&path).unwrap().set_len(100).unwrap();
     assert_eq!(first.tensor("x", &cpu).unwrap().to_vec::<i32>().unwrap(), [1; 10_000]);
     assert_fails(second.tensor("x", &cpu), &["truncated after it was opened"]);
+}
+
+#[test]
+fn a_file_that_is_truncated_during_reads_gives_errors() {
+    let (folder, cpu) = (Folder::new(), Device::cpu(0));
+    let path = folder.at("x");
+    for save in [io::save, io::save_npz] {
+        save(&path, &state([("x", Tensor::from(vec![7; 1 << 21]))])).unwrap();
+        let (archive, (began, beginning)) = (Archive::open(&path).unwrap(), mpsc::channel());
+        let reader = || loop {
+            began.send(()).unwrap();
+            if let Err(error) = archive.tensor("x", &cpu) {
+                break error;
+            }
+        };
+        let error = thread::scope(|scope| {
+            let reader = scope.spawn(reader);
+            beginning.iter().take(2).for_each(drop);
+            fs::File::options().write(true).open(&path).unwrap().set_len(100).unwrap();
+            reader.join().unwrap()
+        });
+        assert_eq!(assert_fails::<()>(Err(error), &["truncated after"]).kind(), ErrorKind::Io);
+    }
+}
+
+#[test]
+fn a_header_or_an_index_beyond_the_limit_is_not_read() {
+    let folder = Folder::new();
+    for start in [[&100_000_001u64.to_le_bytes()[..], b"{"].concat(), b"{\"weight_map\"".to_vec()] {
+        let path = folder.write("x", start);
+        fs::File::options().write(true).open(&path).unwrap().set_len(100_000_009).unwrap();
+        assert_fails(load(&path), &["over 100000000 bytes"]);
+    }
 }

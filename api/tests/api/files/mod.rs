@@ -4,7 +4,11 @@ mod atomic;
 mod checkpoints;
 mod damaged;
 mod formats;
+mod full;
+mod fuzzed;
 mod modules;
+mod mutation;
+mod names;
 mod python;
 
 use std::fmt::Debug;
