@@ -5,8 +5,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use cantus_runtime::collective::note_new_library;
-use cantus_runtime::{Device, ErrorKind, Residence, Result, Tuning};
+use cantus_runtime::{Device, ErrorKind, Residence, Result, Tuning, note_new_library};
 use dashmap::DashMap;
 
 use crate::backend::Cuda;

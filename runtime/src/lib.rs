@@ -47,6 +47,7 @@ pub use layout::{Layout, MAX_ELEMENTS, MAX_RANK, Shape, Strides, checked_len};
 pub use memory::{Allocator, Buffer, host_vec};
 pub use op::Op;
 pub use read::{Data, Reading, failed_reading};
+pub use registry::note_new_library;
 pub use scalar::Scalar;
 pub use sched::{Load, Memory, MemoryStats};
 pub use tiny::SharedKernel;

@@ -17,7 +17,7 @@ pub(crate) fn register(device: Device) {
     // Exit handlers run newest first, and this one must come before those of the libraries that a
     // remote device has just loaded.
     if devices.is_empty() || !device.is_host() {
-        stop_all_at_exit();
+        note_new_library();
     }
     devices.push(device);
 }
@@ -50,7 +50,8 @@ extern "C" fn stop_all() {
     }
 }
 
-pub(crate) fn stop_all_at_exit() {
+/// Makes exit stop the devices before it unloads a library that has just been loaded.
+pub fn note_new_library() {
     #[cfg(unix)]
     #[allow(unsafe_code)]
     // SAFETY: `stop_all` takes no arguments and lives as long as the process.

@@ -8,8 +8,7 @@ mod nvrtc;
 
 use std::sync::{Arc, LazyLock, Once};
 
-use cantus_runtime::Result;
-use cantus_runtime::collective::note_new_library;
+use cantus_runtime::{Result, note_new_library};
 use dashmap::DashMap;
 use parking_lot::Mutex;
 

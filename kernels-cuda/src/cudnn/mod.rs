@@ -15,8 +15,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use cantus_runtime::collective::note_new_library;
-use cantus_runtime::{Allocator, DType, Error, Result, error};
+use cantus_runtime::{Allocator, DType, Error, Result, error, note_new_library};
 
 use crate::driver::Stream;
 use crate::driver::load::cudnn::{Api, Raw, api};

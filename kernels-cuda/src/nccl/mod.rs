@@ -10,10 +10,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
-use cantus_runtime::collective::{
-    Delegate, Exchange, Library, Place, Provider, note_new_library, timeout,
-};
-use cantus_runtime::{Device, Error, Result, error};
+use cantus_runtime::collective::{Delegate, Exchange, Library, Place, Provider, timeout};
+use cantus_runtime::{Device, Error, Result, error, note_new_library};
 use parking_lot::Mutex;
 
 use crate::driver::Context;

@@ -84,11 +84,6 @@ pub fn offer(provider: &'static dyn Provider) {
     PROVIDER.get_or_init(|| provider);
 }
 
-/// Makes exit stop the devices before it unloads a library that has just been loaded.
-pub fn note_new_library() {
-    crate::registry::stop_all_at_exit();
-}
-
 /// Devices of this process that a library connects.
 pub struct Group(Arc<dyn Library>);
 

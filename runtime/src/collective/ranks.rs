@@ -59,7 +59,7 @@ thread_local! {
 impl Ranks {
     /// Those of this process, which has one transport for life.
     pub fn start(place: Place, transport: Arc<dyn Transport>) -> &'static Self {
-        super::note_new_library();
+        crate::note_new_library();
         let (direct, broken) = Default::default();
         RANKS.get_or_init(|| Self { place, transport, line: Line::start("ranks"), direct, broken })
     }
