@@ -9,6 +9,7 @@ mod attention;
 mod collectives;
 mod crossing;
 mod cudnn;
+mod double;
 mod failure;
 mod fused;
 mod fusion;

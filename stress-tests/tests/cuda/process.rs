@@ -133,7 +133,8 @@ pub fn skip(reason: &str) {
     io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
-fn wants_real_gpus() -> bool {
+/// Whether `CANTUS_TEST_GPU` is set.
+pub fn wants_real_gpus() -> bool {
     env::var_os("CANTUS_TEST_GPU").is_some_and(|value| value != "0")
 }
 
@@ -142,7 +143,7 @@ fn test_name() -> String {
 }
 
 /// The command that runs its arguments on the double.
-fn double() -> Option<Command> {
+pub fn double() -> Option<Command> {
     if wants_real_gpus() {
         skip("it needs the test double, and CANTUS_TEST_GPU is set");
         return None;
@@ -164,7 +165,8 @@ fn rerun(command: &mut Command) {
         if let Some(status) = child.try_wait().unwrap() {
             break status;
         }
-        if started.elapsed() > PATIENCE {
+        // A long stress run finds its own hangs.
+        if started.elapsed() > PATIENCE && env::var_os("CANTUS_STRESS").is_none() {
             child.kill().unwrap();
         }
         thread::sleep(Duration::from_millis(10));
@@ -173,12 +175,4 @@ fn rerun(command: &mut Command) {
     child.stdout.take().unwrap().read_to_string(&mut output).unwrap();
     assert!(status.success(), "its process ended with {status} after {:?}", started.elapsed());
     assert!(output.contains(BODY_RETURNED), "its process ran no test: {output}");
-}
-
-#[test]
-fn the_double_catches_planted_bugs() {
-    let Some(mut command) = double() else { return };
-    let output = command.arg("planted-bugs").output().unwrap();
-    let [verdicts, reports] = [&output.stdout, &output.stderr].map(|x| String::from_utf8_lossy(x));
-    assert!(output.status.success(), "{verdicts}{reports}");
 }
