@@ -42,7 +42,8 @@ pub struct Pass {
 }
 
 impl Pass {
-    /// Pulls each root's cotangent back to the leaves. A leaf that nothing reaches is left out.
+    /// Pulls each root's cotangent, which has that root's [`Spec`], back to the leaves. A leaf that
+    /// nothing reaches is left out.
     pub fn run(&self, roots: Vec<(&Node, Value)>) -> Result<Vec<(LeafId, Value)>> {
         let order = topological_order(roots.iter().map(|root| root.0));
         let mut gradients = Vec::new();
@@ -67,7 +68,6 @@ impl Pass {
 
         let mut sums: FxHashMap<*const Node, Sum> = FxHashMap::default();
         for (root, cotangent) in roots {
-            root.spec().check("a cotangent", &cotangent)?;
             if is_wanted(root) {
                 sums.entry(key(root)).or_default().add(Cotangent::Whole(cotangent), root.spec())?;
             }

@@ -11,7 +11,7 @@ use std::sync::mpsc::{Sender, channel};
 use cantus_runtime::op::{Arg, Fill, Program, ScalarOp};
 use cantus_runtime::{
     Allocator, Backend, Check, DType, Device, Fence, Layout, Memory, Op, Operand, Residence,
-    Result, Shape, ensure, error,
+    Result, Shape, bail, ensure, error,
 };
 
 pub fn host() -> Device {
@@ -141,7 +141,7 @@ fn compute(op: &Op, inputs: &[Span], output: Span) -> Result<()> {
             )?;
             output.store(values);
         }
-        _ => unimplemented!("no test uses `{}`", op.name()),
+        _ => bail!(Device, "this back end has no kernel for `{}`", op.name()),
     }
     Ok(())
 }
