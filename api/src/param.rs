@@ -101,24 +101,10 @@ impl Param {
 
     /// Queues a new value of the same shape, dtype and device. See [`update_all`](Self::update_all).
     ///
-    /// It also revives a parameter whose own value has failed, once a read has shown that.
+    /// It also revives a parameter whose own value has failed.
     #[track_caller]
     pub fn set(&self, value: &Tensor) -> Result<()> {
-        if is_replaying() || !self.array().has_failed() {
-            return Self::update_all(&[(self, value)]);
-        }
-        // A commit needs a buffer to write to, and there is no old value to protect.
-        op("Param::set", [value], |[value]| {
-            self.0.leaf.node().spec().check("the new value", &value.value())?;
-            let fresh = value.value().array()?.clone().packed()?;
-            let mut array = self.0.array.lock();
-            if array.has_failed() {
-                *array = fresh;
-                return Ok(());
-            }
-            drop(array);
-            Self::update_all(&[(self, &value)])
-        })
+        Self::update_all(&[(self, value)])
     }
 
     /// Queues new values for several parameters, on any devices: all of them change, or none.
@@ -183,6 +169,12 @@ impl Param {
             operands,
         };
         without_blocking(|| commit(changes.into_iter().map(update).collect(), condition.as_ref()))
+    }
+
+    /// Lets state that starts at zero start again, if it could not be allocated.
+    pub(crate) fn zero_if_failed(&self) {
+        self.device().0.wait_for_room();
+        without_blocking(|| self.0.array.lock().zero_if_failed());
     }
 
     pub(crate) fn id(&self) -> LeafId {

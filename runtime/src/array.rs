@@ -116,8 +116,16 @@ impl Array {
 
     /// Whether the op that makes it is known to have failed. Never waits.
     pub fn has_failed(&self) -> bool {
-        let failed = |buffer: &Buffer| buffer.checks.failure().is_some();
-        self.slot.get().is_some_and(|result| result.as_ref().map_or(true, failed))
+        self.failure().is_some()
+    }
+
+    /// Replaces this packed handle with one to the same values, or to zeros if the op that makes it
+    /// cannot run. The device decides, so it does not matter whether that is known yet.
+    pub fn zero_if_failed(&mut self) {
+        let (next, output) = Self::promised(self.device, self.layout.clone(), self.dtype);
+        let inputs = smallvec![std::mem::replace(self, next)];
+        self.device.post(Job::new(Task::Renew(output), inputs, Call::current_or("a primitive")));
+        waiting::finish_if_synchronous(&self.slot);
     }
 
     /// Where its elements lie.
@@ -142,6 +150,13 @@ impl Array {
     #[inline]
     pub fn device(&self) -> Device {
         self.device
+    }
+
+    pub(crate) fn failure(&self) -> Option<Error> {
+        match self.slot.get()? {
+            Ok(buffer) => buffer.checks.failure(),
+            Err(error) => Some(error.clone()),
+        }
     }
 
     #[inline]

@@ -72,6 +72,13 @@ impl Checks {
         Self::merged(buffers.map(|buffer| &buffer.checks))
     }
 
+    /// One that has failed with `error`.
+    pub fn failed(error: Error, call: Call, device: Device) -> Self {
+        let mut checks = Self::default();
+        checks.add(Check(Slot::filled(Err(error))), call, &[], device);
+        checks
+    }
+
     /// Those of one input, passed or not.
     pub fn of(input: &Array) -> Self {
         let buffer = input.slot.get().and_then(|result| result.as_ref().ok());

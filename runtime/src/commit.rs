@@ -4,6 +4,9 @@
 //! state, which is all the allocation there is, and gives the device's verdict. [`Apply`] waits for
 //! the verdicts of all devices, and then either updates in place or passes the buffers on untouched.
 //! A verdict is withheld while an input has unresolved checks, which parks `Apply` and not the actor.
+//!
+//! A state that is only assigned to may have failed: it gets a new buffer, and fails again if the
+//! commit is skipped.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,7 +17,7 @@ use crate::check::Checks;
 use crate::collective::Ranks;
 use crate::executor::Executor;
 use crate::job::{BufferPromise, Job, Task};
-use crate::op::Program;
+use crate::op::{Arg, Program};
 use crate::{
     Array, Arrays, Buffer, Call, DType, Device, Error, Layout, Op, Operand, Result, bail, ensure,
     waiting,
@@ -49,6 +52,13 @@ impl Update<'_> {
         ensure!(packed, Argument, "the state of an update must be packed");
         Ok(first.device())
     }
+
+    /// Whether every result is an operand, so that the old values do not matter.
+    fn is_assignment(&self) -> bool {
+        let is_operand =
+            |arg: &Arg| matches!(*arg, Arg::Input(i) if usize::from(i) >= self.states.len());
+        self.program.results().iter().all(is_operand)
+    }
 }
 
 /// Queues `updates`, which all happen unless one of their inputs has failed, memory runs out, or
@@ -77,7 +87,8 @@ pub fn commit(updates: Vec<Update<'_>>, condition: Option<&Array>) -> Result<Ver
         let (mut inputs, states) = share.swap_states();
         inputs.extend(share.needs());
         let (handle, output) = verdict_on(share.device);
-        let task = Task::Prepare(Prepare { states, verdict: output.promise });
+        let task =
+            Task::Prepare(Prepare { states, verdict: output.promise, assigned: share.assigned() });
         share.device.post(Job::new(task, inputs, call));
         prepared.push(handle);
     }
@@ -125,6 +136,17 @@ impl Share<'_> {
         states.map(swap).unzip()
     }
 
+    /// For each state, whether a commit that goes through is sure to replace it unread.
+    fn assigned(&self) -> Vec<bool> {
+        let of = |update: &Update| {
+            std::iter::repeat_n(
+                self.condition.is_none() && update.is_assignment(),
+                update.states.len(),
+            )
+        };
+        self.updates.iter().flat_map(of).collect()
+    }
+
     fn needs(&self) -> impl Iterator<Item = Array> {
         self.updates.iter().flat_map(|update| &update.operands).chain(&self.condition).cloned()
     }
@@ -138,11 +160,16 @@ fn first_failure(inputs: &[Array]) -> Result<()> {
 pub(crate) struct Prepare {
     pub states: Vec<BufferPromise>,
     pub verdict: BufferPromise,
+    assigned: Vec<bool>,
 }
 
 impl Prepare {
     pub fn run(self, executor: &mut Executor, mut inputs: Arrays, call: Call) {
-        let mut outcome = first_failure(&inputs).and_then(|()| Checks::inherited(&inputs));
+        let read =
+            inputs.iter().enumerate().filter(|(at, _)| self.assigned.get(*at) != Some(&true));
+        let checks = read.map(|(_, input)| input.operand().map(|_| Checks::of(input)));
+        let mut outcome =
+            checks.collect::<Result<Vec<_>>>().and_then(|all| Checks::merged(all.iter()));
         inputs.truncate(self.states.len());
         for (mut state, promise) in inputs.into_iter().zip(self.states) {
             if outcome.is_ok() {
@@ -164,14 +191,20 @@ impl Prepare {
         }
     }
 
-    /// The state's own buffer, or a copy if other handles can still see it.
+    /// The state's own buffer, or a copy if other handles can still see it. One that has failed gets a
+    /// blank buffer, which carries its error.
     fn own(executor: &mut Executor, state: &mut Array, call: Call) -> Result<Buffer> {
         let bytes = state.bytes();
         if let Some(buffer) = Buffer::claim(&mut state.slot, bytes) {
             return Ok(buffer);
         }
         let (_, output) = Array::promised(state.device(), state.layout().clone(), state.dtype());
-        executor.compute(&Op::Copy, std::slice::from_mut(state), &output, call)
+        executor.compute(&Op::Copy, std::slice::from_mut(state), &output, call).or_else(|error| {
+            let failure = state.failure().ok_or(error)?;
+            let (_, mut blank) = executor.memory_for(&output, &mut [])?;
+            blank.checks = Checks::failed(failure, call, executor.device);
+            Ok(blank)
+        })
     }
 }
 
@@ -196,7 +229,13 @@ impl Apply {
         };
         inputs.truncate(self.states.len());
         for (state, promise) in inputs.into_iter().zip(self.states) {
-            promise.fill(written.clone().and_then(|()| Buffer::pass_on(state.slot)));
+            let buffer = written.clone().and_then(|()| Buffer::pass_on(state.slot));
+            promise.fill(buffer.and_then(|mut buffer| {
+                if agreed.is_ok() {
+                    buffer.checks = Checks::default();
+                }
+                buffer.checks.failure().map_or(Ok(buffer), Err)
+            }));
         }
         let outcome =
             agreed.map_err(|error| error.prefixed("an update was skipped: ")).and(written);
@@ -254,6 +293,11 @@ impl Verdict {
         let own = Array::failed(&[0], DType::Bool, device, cause).ok()?;
         let parts = vec![ranks.verdict(vec![own], device).ok()?];
         Some(Self { parts, reported: Arc::default(), spans_ranks: true })
+    }
+
+    /// Whether it went through, once that is known. Never waits.
+    pub fn outcome(&self) -> Option<bool> {
+        self.parts.iter().try_fold(true, |good, part| Some(part.slot.get()?.is_ok() && good))
     }
 
     /// Waits for the commit, and fails with the cause if it was skipped and nobody has been told.

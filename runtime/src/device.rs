@@ -15,7 +15,7 @@ use crate::meta::Meta;
 use crate::op::Fused;
 use crate::sched::{Hold, Job as _, Mailbox, Promise, block_on, run_actor};
 use crate::{
-    Allocator, Array, Arrays, Backend, Call, Load, Memory, Offer, Op, Result, SharedKernel,
+    Allocator, Array, Arrays, Backend, Call, Load, Memory, Offer, Op, Result, SharedKernel, probe,
     registry, waiting,
 };
 
@@ -95,7 +95,7 @@ impl Device {
             running: AtomicBool::new(true),
         })));
         registry::register(device);
-        let running = Running(device);
+        let (running, backend) = (Running(device), probe::intercepted(device, Box::new(backend)));
         // On failure the closure is dropped, and `running` with it.
         let _ = std::thread::Builder::new().name(format!("cantus {name}")).spawn(move || {
             let _running = running;

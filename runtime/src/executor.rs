@@ -14,6 +14,7 @@ use crate::chain::Chain;
 use crate::check::Checks;
 use crate::fused::Launch;
 use crate::job::{BufferPromise, Job, Output, Task};
+use crate::op::Fill;
 use crate::sched::{Job as _, Worker};
 use crate::trace::{self, Work};
 use crate::{
@@ -155,6 +156,14 @@ impl Executor {
             Task::Fetch(output) => {
                 let result = self.cross(&inputs[0], &output, Route::Fetch);
                 output.promise.fill(result.map_err(|error| self.blame(error, call, &inputs)));
+            }
+            Task::Renew(output) => {
+                let result = Buffer::pass_on(inputs.remove(0).slot).or_else(|_| {
+                    let shape = output.layout.shape().into();
+                    let zeros = Op::Fill(Fill::Constant(0.into()), shape, output.dtype);
+                    self.compute(&zeros, &mut [], &output, call)
+                });
+                output.promise.fill(result.map_err(|error| self.blame(error, call, &[])));
             }
             Task::Prepare(prepare) => prepare.run(self, std::mem::take(&mut inputs), call),
             Task::Apply(apply) => apply.run(self, std::mem::take(&mut inputs), call),

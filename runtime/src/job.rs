@@ -42,6 +42,8 @@ pub(crate) enum Task {
     Lend(Output),
     /// Copies its input, which a peer has lent, to this device.
     Fetch(Output),
+    /// Passes its input on, or makes zeros if that has failed.
+    Renew(Output),
     Prepare(Prepare),
     Apply(Apply),
     Barrier(BufferPromise),
@@ -84,7 +86,7 @@ impl sched::Job for Job {
     }
 
     fn accepts_failure(&self) -> bool {
-        matches!(self.task, Task::Chain(_) | Task::Prepare(_) | Task::Apply(_))
+        matches!(self.task, Task::Chain(_) | Task::Renew(_) | Task::Prepare(_) | Task::Apply(_))
     }
 
     fn fail(self, error: Error) {
@@ -96,12 +98,13 @@ impl sched::Job for Job {
             | Task::Upload(output)
             | Task::Download(output)
             | Task::Lend(output)
+            | Task::Renew(output)
             | Task::Fetch(output) => fail(output.promise),
             Task::Chain(chain) => chain.into_outputs().for_each(|output| fail(output.promise)),
             Task::Fused(launch) => {
                 launch.outputs.into_iter().for_each(|output| fail(output.promise))
             }
-            Task::Prepare(Prepare { states, verdict })
+            Task::Prepare(Prepare { states, verdict, .. })
             | Task::Apply(Apply { states, verdict, .. }) => {
                 states.into_iter().chain([verdict]).for_each(fail);
             }

@@ -21,6 +21,7 @@ mod layout;
 mod memory;
 mod meta;
 pub mod op;
+pub mod probe;
 mod read;
 mod registry;
 mod scalar;

@@ -1,5 +1,7 @@
 //! All the synchronisation that `sched` uses. The loom models supply a module with the same items.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 pub use crossbeam_utils::CachePadded;
@@ -10,6 +12,11 @@ pub use std::sync::{Arc, OnceLock};
 /// Long enough to bridge the gap between two ops of a busy caller: a sleep and a wake-up cost about
 /// as much.
 const SPIN: Duration = Duration::from_micros(40);
+
+/// A waker may be the user's code, whose panic must neither end an actor nor strand other waiters.
+pub fn wake(waker: Waker) {
+    let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+}
 
 /// Spins briefly until `done`. Nothing may depend on it: the caller then checks for itself.
 pub fn spin_until(done: impl Fn() -> bool) {

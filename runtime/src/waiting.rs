@@ -2,6 +2,7 @@
 
 use std::backtrace::Backtrace;
 use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Once};
 
 use crate::sched::Slot;
@@ -12,8 +13,11 @@ thread_local! {
     static HOLDS_PERMIT: Cell<bool> = const { Cell::new(false) };
 }
 
-static SYNCHRONOUS: LazyLock<bool> =
+static DEBUGGING: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("CANTUS_SYNC").is_some_and(|value| value == "1"));
+
+/// Relaxed: it changes only while no op is under way.
+static SYNCHRONOUS: LazyLock<AtomicBool> = LazyLock::new(|| AtomicBool::new(*DEBUGGING));
 
 pub(crate) fn become_actor() {
     ON_ACTOR.set(true);
@@ -53,14 +57,19 @@ pub(crate) fn wait<T>(slot: &Slot<T, Error>) -> Result<&T> {
     slot.wait().as_ref().map_err(Error::clone)
 }
 
-/// Whether `CANTUS_SYNC=1` is set.
+/// Whether each op finishes at its call, as under `CANTUS_SYNC=1`.
 pub(crate) fn is_synchronous() -> bool {
-    *SYNCHRONOUS
+    SYNCHRONOUS.load(Ordering::Relaxed)
+}
+
+/// Makes each later op of the process finish at its call, or no longer. All devices must be idle.
+pub fn set_synchronous(synchronous: bool) {
+    SYNCHRONOUS.store(synchronous, Ordering::Relaxed);
 }
 
 /// Under `CANTUS_SYNC=1`, waits for the op just queued.
 pub(crate) fn finish_if_synchronous<T>(slot: &Slot<T, Error>) {
-    if *SYNCHRONOUS
+    if is_synchronous()
         && !is_actor()
         && let Err(error) = slot.wait()
     {
@@ -71,7 +80,7 @@ pub(crate) fn finish_if_synchronous<T>(slot: &Slot<T, Error>) {
 /// Under `CANTUS_SYNC=1`, prints the process's first error with a backtrace.
 pub fn report_if_synchronous(error: &Error) {
     static FIRST: Once = Once::new();
-    if *SYNCHRONOUS {
+    if *DEBUGGING {
         FIRST.call_once(|| eprintln!("cantus: {error}\n{}", Backtrace::force_capture()));
     }
 }

@@ -65,7 +65,8 @@ impl<R: Rule> Engine<R> {
         });
         let nested = (other.groups.len() > 1).then(|| "a group cannot have groups".to_owned());
         self.misgrouped = self.misgrouped.take().or(nested).or(repeated);
-        self.entries.extend(other.entries.into_iter().map(|entry| Entry { group, ..entry }));
+        other.entries.iter_mut().for_each(|entry| entry.group = group);
+        self.entries.append(&mut other.entries);
         self.groups.push(other.groups.swap_remove(0));
     }
 
@@ -161,6 +162,10 @@ impl<R: Rule> Engine<R> {
         }
         let changes = runs.into_iter().flat_map(|(_, changes)| changes).chain(counts).collect();
         let commit = || Param::commit(changes, gradients.finite());
-        if gradients.spans_ranks { Ranks::commit_together(commit) } else { commit() }
+        let verdict =
+            if gradients.spans_ranks { Ranks::commit_together(commit) } else { commit() }?;
+        let stepped = self.entries.iter_mut().filter(|entry| stepping(entry));
+        stepped.for_each(|entry| entry.note_step(&verdict));
+        Ok(verdict)
     }
 }

@@ -2,16 +2,28 @@
 //!
 //! Steps are counted on the device, so that a skipped one does not count. Parameters of one device
 //! that have always stepped together share a counter, which is split when they first part ways.
+//!
+//! State that could not be allocated has never been updated, so it can start again at zero. The next
+//! step may be queued before that failure is known, so it leaves the decision to the device.
 
 use std::collections::hash_map::Entry::{Occupied, Vacant};
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use cantus_runtime::Verdict;
 use cantus_runtime::op::{Binding, Expr, Program};
 
 use super::rule::Lowered;
 use crate::param::Change;
 use crate::{DType, Param, Result, Tensor};
+
+/// Whether an entry's state has its memory.
+enum Allocation {
+    Unknown,
+    /// It has, if this step goes through.
+    OnTrial(Verdict),
+    Proven,
+}
 
 pub(super) struct Entry {
     pub param: Param,
@@ -19,22 +31,55 @@ pub(super) struct Entry {
     pub states: BTreeMap<&'static str, Param>,
     /// The steps that it has taken, as `f64`. `None` until it has had a gradient.
     pub counter: Option<Param>,
+    allocation: Allocation,
 }
 
 impl Entry {
     pub fn new(param: Param, group: usize) -> Self {
-        Self { param, group, states: BTreeMap::new(), counter: None }
+        Self {
+            param,
+            group,
+            states: BTreeMap::new(),
+            counter: None,
+            allocation: Allocation::Unknown,
+        }
+    }
+
+    /// Whether a step has gone through with all of its state.
+    pub fn is_proven(&self) -> bool {
+        matches!(self.allocation, Allocation::Proven)
+    }
+
+    /// Notes a step that it has taken part in.
+    pub fn note_step(&mut self, verdict: &Verdict) {
+        self.allocation = match &self.allocation {
+            Allocation::Proven => return,
+            Allocation::OnTrial(earlier) => match earlier.outcome() {
+                None => return,
+                Some(true) => Allocation::Proven,
+                Some(false) => Allocation::OnTrial(verdict.clone()),
+            },
+            Allocation::Unknown => Allocation::OnTrial(verdict.clone()),
+        };
+    }
+
+    /// Proven state fails only with its parameter, in a fault while both are written.
+    fn renew(&self, cell: &Param) {
+        if !self.is_proven() || cell.array().has_failed() {
+            cell.zero_if_failed();
+        }
     }
 
     /// The update of the parameter and its state. It needs its counter from [`count_step`].
     pub fn change(&mut self, gradient: &Tensor, lowered: &Lowered) -> Result<Change> {
         let (param, gradient) = (&self.param, gradient.valid()?.value());
         cantus_autograd::Value::from(param.array()).spec().check("a gradient", &gradient)?;
-        // State that could not be allocated has never been updated, so it can start again.
-        self.states.retain(|_, state| !state.array().has_failed());
         let mut cells = vec![param.clone()];
         for &name in lowered.states {
-            if !self.states.contains_key(name) {
+            if let Some(state) = self.states.get(name) {
+                self.renew(state);
+            } else {
+                self.allocation = Allocation::Unknown;
                 let creation = (&param.device(), param.dtype().widened());
                 self.states.insert(name, Param::buffer(Tensor::zeros(param.shape(), creation))?);
             }
@@ -62,10 +107,11 @@ pub(super) fn count_step(
     let (mut successors, mut changes) = (HashMap::<_, Param>::new(), Vec::new());
     for entry in entries.iter_mut().filter(|entry| stepping(entry)) {
         let device = entry.param.device();
-        let old = entry.counter.as_ref().filter(|counter| !counter.array().has_failed());
+        let old = entry.counter.as_ref();
         entry.counter = Some(match successors.entry((old.map(Param::id), device.clone())) {
             Occupied(known) => known.get().clone(),
             Vacant(unknown) => {
+                old.inspect(|old| entry.renew(old));
                 let counter = match old {
                     Some(old) if resting.contains(&old.id()) => old.like(&old.stored())?,
                     Some(old) => old.clone(),

@@ -1,8 +1,8 @@
 //! Sums and copies many tensors at once, among the replicas of all ranks.
 
 use cantus_autograd::{Spec, Value};
-use cantus_runtime::Span;
 use cantus_runtime::collective::Kind;
+use cantus_runtime::{Call, Span};
 
 use super::World;
 use super::collectives::{local, spread};
@@ -35,6 +35,11 @@ impl<'a> Team<'a> {
 
     /// Replaces the gradients of the parameters at `bucket` by their sums. A missing one is zero.
     pub fn reduce(&mut self, params: &[Param], bucket: &[usize], table: &mut Table) -> Result<()> {
+        let name = Kind::AllReduce.name();
+        Call { name, ..Call::current_or(name) }.serve(|| self.sum_bucket(params, bucket, table))
+    }
+
+    fn sum_bucket(&mut self, params: &[Param], bucket: &[usize], table: &mut Table) -> Result<()> {
         let is_cheap = self.devices.len() == 1 || self.devices.iter().all(|d| d.0.is_host());
         if is_cheap && self.world.size() == 1 {
             return bucket.iter().try_for_each(|&at| self.reduce_in_place(at, table));

@@ -1,6 +1,6 @@
 //! The gradients that the reverse passes of one step have found so far, by replica and parameter.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use cantus_autograd::{LeafId, Node, Value};
 
@@ -59,6 +59,18 @@ impl Ledger {
             *gradient = (Tensor::of(gradient.clone()) * &*factor).cast(dtype).0?;
         }
         Ok(())
+    }
+
+    /// Whether a pass from `root` would find a parameter.
+    pub fn is_reached_from(&self, root: &Node) -> bool {
+        let (mut stack, mut seen) = (vec![root], HashSet::new());
+        while let Some(node) = stack.pop() {
+            if node.leaf().is_some_and(|id| self.places.contains_key(&id)) {
+                return true;
+            }
+            stack.extend(node.inputs().filter(|&input| seen.insert(std::ptr::from_ref(input))));
+        }
+        false
     }
 
     /// The replica and position of each parameter that a pass through `order` finds, in that order.

@@ -33,7 +33,7 @@ pub(super) struct Step<'a, M> {
     /// Each replica's sums and weights so far, as `f64`.
     sums: Vec<Vec<Tensor>>,
     weights: Vec<Vec<Tensor>>,
-    /// Losses that have no graph, with their replicas. Their failure must still skip the step.
+    /// Losses that reach no parameter, with their replicas. Their failure must still skip the step.
     constants: Vec<(usize, Tensor)>,
 }
 
@@ -138,7 +138,7 @@ impl<'a, M: Module + Sync> Step<'a, M> {
             let blame = |error: Error| error.prefixed(&format!("the replica on {device}: "));
             let (loss, number, weight) = check().map_err(blame)?;
             let factor = if weight.is_some() { 1.0 } else { examples as f64 };
-            if loss.node().is_none() {
+            if !loss.node().is_some_and(|node| self.ledger.is_reached_from(node)) {
                 self.constants.push((replica, Tensor::of(number.clone())));
             }
             self.sums[replica].push(Tensor::of(number) * factor);
@@ -199,8 +199,10 @@ impl<'a, M: Module + Sync> Step<'a, M> {
             if let Some(at) = self.ledger.add(id, part)? {
                 awaited[at] -= 1;
             }
-            while let Some(full) =
-                buckets.next_if(|bucket| bucket.iter().all(|&at| awaited[at] == 0))
+            // The last bucket waits for the end of the pass, to carry any error to the other ranks.
+            while buckets.len() > 1
+                && let Some(full) =
+                    buckets.next_if(|bucket| bucket.iter().all(|&at| awaited[at] == 0))
             {
                 team.reduce(&self.ledger.params[0], full, &mut self.ledger.gradients)?;
             }

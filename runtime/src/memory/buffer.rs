@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::host::{ALIGNMENT, HostMemory};
+use super::host::{ALIGNMENT, HostMemory, HostShare};
 use crate::check::Checks;
 use crate::sched::{Pool, Slot};
 use crate::{Element, Error, Memory, MemoryStats, Result, error, registry};
@@ -41,10 +41,12 @@ impl Allocator {
 
     pub(crate) fn adopt(&'static self, data: HostData) -> Result<Buffer> {
         let HostData { address, bytes, owner } = data;
+        let share = HostShare::take(bytes)?;
         if !self.pool.adopt(bytes) {
             return Err(self.exhausted(bytes));
         }
-        Ok(Buffer::new(address, bytes, Origin::Adopted { allocator: self, _owner: owner }))
+        let _owner = Box::new((owner, share));
+        Ok(Buffer::new(address, bytes, Origin::Adopted { allocator: self, _owner }))
     }
 
     /// The current figures.

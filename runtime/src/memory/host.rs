@@ -101,6 +101,36 @@ fn prefer_huge_pages(start: *mut u8, bytes: usize) {
     }
 }
 
+fn take(bytes: usize) -> Option<()> {
+    let more = |taken: usize| taken.checked_add(bytes).filter(|total| total <= &*CAPACITY);
+    TAKEN.fetch_update(Ordering::Relaxed, Ordering::Relaxed, more).ok().map(drop)
+}
+
+/// Counts a `Vec` that has become a buffer against the budget until it is dropped.
+pub struct HostShare(usize);
+
+impl HostShare {
+    /// Fails if the budget lacks `bytes` even with all caches emptied.
+    pub fn take(bytes: usize) -> Result<Self> {
+        let retry =
+            || (bytes <= *CAPACITY).then(registry::release_caches).and_then(|()| take(bytes));
+        take(bytes).or_else(retry).map(|()| Self(bytes)).ok_or_else(|| {
+            let (taken, limit) = (TAKEN.load(Ordering::Relaxed), *CAPACITY);
+            error!(
+                OutOfMemory,
+                "out of host memory: {bytes} bytes are needed, with {taken} in use by all devices \
+                 and a limit of {limit}"
+            )
+        })
+    }
+}
+
+impl Drop for HostShare {
+    fn drop(&mut self) {
+        TAKEN.fetch_sub(self.0, Ordering::Relaxed);
+    }
+}
+
 /// Hands out blocks whose bytes are all initialised.
 pub struct HostMemory;
 
@@ -120,8 +150,7 @@ fn zeroed(layout: Layout) -> Option<usize> {
 impl Memory for HostMemory {
     fn allocate(&self, bytes: usize) -> Option<usize> {
         let layout = layout(bytes)?;
-        let take = |taken: usize| taken.checked_add(bytes).filter(|total| total <= &*CAPACITY);
-        TAKEN.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).ok()?;
+        take(bytes)?;
         let block = GATE.admit(bytes, figures, || zeroed(layout)).flatten();
         if block.is_none() {
             TAKEN.fetch_sub(bytes, Ordering::Relaxed);

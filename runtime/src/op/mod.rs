@@ -12,6 +12,7 @@ mod shape;
 mod window;
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 pub use expr::{Binding, Expr};
@@ -158,6 +159,14 @@ pub struct Kernel {
     pub dtype: DType,
     /// Fills the output, which starts as zeros.
     pub run: Box<KernelFn>,
+}
+
+/// The last to hold it is often an actor, which a panic in the drop of the user's captures would end.
+impl Drop for Kernel {
+    fn drop(&mut self) {
+        let code = std::mem::replace(&mut self.run, Box::new(|_, _| Ok(())));
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(code)));
+    }
 }
 
 impl fmt::Debug for Kernel {

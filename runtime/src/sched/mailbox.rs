@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::task::{Poll, Waker};
 
 use super::signal::{block_on, enlist};
-use crate::sync::{AtomicBool, CachePadded, Condvar, Mutex, Ordering, spin_until};
+use crate::sync::{AtomicBool, CachePadded, Condvar, Mutex, Ordering, spin_until, wake};
 
 /// An amount of unfinished work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -130,7 +130,7 @@ impl<J> Mailbox<J> {
             (std::mem::take(&mut state.mail.jobs), std::mem::take(&mut state.awaiting_room))
         });
         drop(jobs);
-        wakers.into_iter().for_each(Waker::wake);
+        wakers.into_iter().for_each(wake);
     }
 
     /// Tells the actor to look at the parked job `key` again.
@@ -163,7 +163,7 @@ impl<J> Mailbox<J> {
         if !state.awaiting_room.is_empty() && worth_waking && state.load.ops < self.limit.ops {
             let wakers = std::mem::take(&mut state.awaiting_room);
             drop(state);
-            wakers.into_iter().for_each(Waker::wake);
+            wakers.into_iter().for_each(wake);
             state = self.state.lock();
         }
         while idle && !state.has_news() {

@@ -5,7 +5,7 @@
 use std::task::{Poll, Waker};
 
 use super::signal::{block_on, enlist};
-use crate::sync::{Arc, AtomicU8, Mutex, OnceLock, Ordering, spin_until};
+use crate::sync::{Arc, AtomicU8, Mutex, OnceLock, Ordering, spin_until, wake};
 
 const FILLED: u8 = 1;
 const WATCHED: u8 = 2;
@@ -86,7 +86,7 @@ impl<T, E> Slot<T, E> {
         // Release: pairs with the Acquire of a `poll` that arrives just too late to be woken.
         if self.state.fetch_or(FILLED, Ordering::Release) & WATCHED != 0 {
             let wakers = std::mem::take(&mut *self.wakers.lock());
-            wakers.into_iter().for_each(Waker::wake);
+            wakers.into_iter().for_each(wake);
         }
     }
 }

@@ -54,7 +54,8 @@ impl Work {
         let first = jobs[0];
         match &first.task {
             Task::Barrier(_) => return None,
-            Task::Lend(output) => {
+            Task::Renew(_) if first.inputs[0].has_failed() => {}
+            Task::Lend(output) | Task::Renew(output) => {
                 let log = LOG.lock().clone()?;
                 log.pass_on(address(&first.inputs[0].slot), address(output.promise.slot()));
                 return None;
@@ -127,6 +128,10 @@ impl Work {
             }
             Task::Adopt(_, output) => {
                 self.add_step(*call, "adopt");
+                self.add_output(output);
+            }
+            Task::Renew(output) => {
+                self.add_step(*call, "fill");
                 self.add_output(output);
             }
             Task::Fused(launch) => {

@@ -109,3 +109,8 @@ impl<T> OnceLock<T> {
         Ok(())
     }
 }
+
+/// Loom reports by panicking, so here a waker's panic is not caught.
+pub fn wake(waker: std::task::Waker) {
+    waker.wake();
+}

@@ -66,9 +66,18 @@ fn a_failure_on_one_rank_skips_the_step_on_all_and_training_goes_on() {
             true => Tensor::custom(Underivable, &[net.loss(share)]),
             false => net.loss(share),
         };
+        // This rule runs last, when all parameters have their gradients.
+        let last = |net: &Mlp, [x, labels]: [&Tensor; 2]| match is_faulty {
+            true => {
+                let leaf = Tensor::from(0f32).requires_grad();
+                Tensor::custom(Underivable, &[leaf]) + net.loss([x, labels])
+            }
+            false => net.loss([x, labels]),
+        };
         let failing = [
             (model.backward([&x, &pick(&labels + 9)], Mlp::loss).unwrap().1, "cross_entropy"),
             (model.backward([&x, &labels], late).unwrap().1, "no rule"),
+            (model.backward([&x, &labels], last).unwrap().1, "no rule"),
         ];
         let (_, good) = model.backward([&x, &labels], Mlp::loss).unwrap();
         for (gradients, words) in failing {
