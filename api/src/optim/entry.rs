@@ -45,11 +45,6 @@ impl Entry {
         }
     }
 
-    /// Whether a step has gone through with all of its state.
-    pub fn is_proven(&self) -> bool {
-        matches!(self.allocation, Allocation::Proven)
-    }
-
     /// Notes a step that it has taken part in.
     pub fn note_step(&mut self, verdict: &Verdict) {
         self.allocation = match &self.allocation {
@@ -65,7 +60,7 @@ impl Entry {
 
     /// Proven state fails only with its parameter, in a fault while both are written.
     fn renew(&self, cell: &Param) {
-        if !self.is_proven() || cell.array().has_failed() {
+        if !matches!(self.allocation, Allocation::Proven) || cell.array().has_failed() {
             cell.zero_if_failed();
         }
     }

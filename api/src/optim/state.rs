@@ -44,8 +44,7 @@ impl<R: Rule> Engine<R> {
             let cells = names.map(|&name| Some((name, entry.states.get(name)?)));
             let cells: Option<Vec<_>> = cells.chain([Some(("step", counter))]).collect();
             // State that is incomplete, or could not be allocated, has never been updated.
-            let is_there = |cell: &Param| entry.is_proven() || cell.stored().wait().is_ok();
-            let whole = cells.filter(|all| all.iter().all(|(_, cell)| is_there(cell)));
+            let whole = cells.filter(|all| all.iter().all(|(_, cell)| !cell.array().has_failed()));
             for (name, cell) in whole.into_iter().flatten() {
                 state.insert(format!("{number}.{name}"), cell.stored());
             }
