@@ -112,7 +112,7 @@ def rnn_step(setup: Setup) -> Step:
     xs = torch.randn(length, batch, width)
 
     def step() -> object:
-        h = torch.zeros(batch, width)
+        h = xs.new_zeros(batch, width)
         for x in xs:
             h = (x @ w + h @ u).tanh()
         return torch.autograd.grad(h.square().mean(), [w, u])
@@ -260,11 +260,12 @@ def main() -> None:
     if options.scale < 1 or (options.steps is not None and options.steps < 1):
         parser.error("--scale and --steps must be at least 1")
     setup = Setup(options.scale, options.compile)
-    known = WORKLOADS
-    # A default device adds Python overhead to every op, so the CPU goes without.
-    if options.device.type != "cpu":
-        torch.set_default_device(options.device)
-        known = WORKLOADS | GPU_WORKLOADS
+    known = WORKLOADS if options.device.type == "cpu" else WORKLOADS | GPU_WORKLOADS
+
+    def prepare(name: str) -> Step:
+        # A default device adds Python overhead to every op, so the steps go without.
+        with options.device:
+            return known[name](setup)
 
     names = map(str.strip, sys.stdin) if options.stdin else options.names or known
     for name, repeats in itertools.groupby(names):
@@ -276,10 +277,10 @@ def main() -> None:
             if setup.compiled and name in NEVER_COMPILED:
                 result = {"skipped": "it measures the cost of each eager op"}
             elif options.steps:
-                prepare = functools.partial(known[name], setup)
-                result = {"peak": peak_bytes(prepare, options.steps, options.device)}
+                make = functools.partial(prepare, name)
+                result = {"peak": peak_bytes(make, options.steps, options.device)}
             else:
-                step = step or known[name](setup)
+                step = step or prepare(name)
                 result = {"seconds": median_seconds(step, options.device)}
             print(json.dumps({"name": name} | result), flush=True)
         if setup.compiled:

@@ -193,7 +193,8 @@ impl Sum {
 
     fn place_parts(&mut self, spec: &Spec) -> Result<()> {
         let (dtype, has_base) = (self.next_dtype(spec), self.whole.is_some());
-        let write = if !has_base && self.parts.len() == 1 { Write::Set } else { Write::Add };
+        let write =
+            if !has_base && View::are_apart(&self.windows) { Write::Set } else { Write::Add };
         let windows = std::mem::take(&mut self.windows);
         let place = Place { shape: spec.shape.clone(), has_base, write, windows };
         let inputs = self.whole.take().into_iter().chain(self.parts.drain(..));

@@ -105,18 +105,20 @@ impl Backend for Cpu {
         fused::run(op, direction, &all_strided(inputs), &all_strided(outputs), scratch)
     }
 
-    fn update(
+    fn update_all(
         &mut self,
         program: &Program,
-        operands: &[Operand<'_>],
+        lists: &[Vec<Operand<'_>>],
         condition: Option<Operand<'_>>,
     ) -> Result<()> {
         // SAFETY: a condition is one `bool`.
         if condition.is_some_and(|flag| unsafe { Strided::of(&flag).at.read::<u8>() } == 0) {
             return Ok(());
         }
-        let operands = all_strided(operands);
-        map::run(program, &operands, &operands[..program.results().len()])
+        lists.iter().try_for_each(|operands| {
+            let operands = all_strided(operands);
+            map::run(program, &operands, &operands[..program.results().len()])
+        })
     }
 
     fn upload(&mut self, source: Operand<'_>, target: Operand<'_>) -> Result<()> {

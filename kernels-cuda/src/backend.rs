@@ -15,7 +15,7 @@ use cantus_runtime::{
 use crate::blas::Blas;
 use crate::cudnn::Cudnn;
 use crate::driver::Function;
-use crate::launcher::{Launch, Launcher, Problem, Product};
+use crate::launcher::{Launch, Launcher, Problem, Product, entry_point};
 use crate::open::{self, Gpu, with_room};
 use crate::streams::{Status, Streams};
 use crate::{compiler, kernels};
@@ -61,8 +61,9 @@ impl Cuda {
             return Ok(function);
         }
         let image = compiler::image(self.gpu.target, launch.key, launch.source)?;
+        let (context, name) = (&self.gpu.context, entry_point(launch.name));
         // SAFETY: the image is whole: it comes from NVRTC, or has passed the disk cache's checksum.
-        let function = with_room(|| unsafe { Function::load(&self.gpu.context, &image) })?;
+        let function = with_room(|| unsafe { Function::load(context, &image, &name) })?;
         self.functions.insert(launch.key.into(), function);
         Ok(function)
     }
@@ -119,15 +120,6 @@ impl Backend for Cuda {
         self.statuses.pop_front().map(|status| self.streams.check(status))
     }
 
-    fn update(
-        &mut self,
-        program: &Program,
-        operands: &[Operand<'_>],
-        condition: Option<Operand<'_>>,
-    ) -> Result<()> {
-        self.update_all(program, &[operands.to_vec()], condition)
-    }
-
     fn update_all(
         &mut self,
         program: &Program,
@@ -177,6 +169,10 @@ impl Backend for Cuda {
 
     fn fence(&mut self) -> Option<Fence> {
         Some(self.streams.fence())
+    }
+
+    fn poll(&mut self) {
+        self.streams.poll();
     }
 }
 

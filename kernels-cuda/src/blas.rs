@@ -71,33 +71,24 @@ impl Blas {
             false => cublasOperation_t::CUBLAS_OP_N,
         };
         let pointer = |address: u64| without_provenance_mut::<c_void>(address as usize);
+        let [(a, lda), (b, ldb)] = [right, left].map(|x| (pointer(x.address), x.leading as i32));
+        let ([on_a, on_b], c) = ([right, left].map(operation), pointer(output));
+        let [a_stride, b_stride, c_stride] =
+            [right.batch_stride, left.batch_stride, m * n].map(|stride| stride as i64);
+        let [batch, m, n, k] = [batch, m, n, k].map(|size| size as i32);
+        let (zero, any) = (FACTORS.zero.as_ptr().cast(), cublasGemmAlgo_t::CUBLAS_GEMM_DFALT);
         // SAFETY: the caller's promise. With a zero `beta`, the output's old bytes are not read.
         let status = unsafe {
-            sys::cublasGemmStridedBatchedEx(
-                self.0,
-                operation(right),
-                operation(left),
-                n as i32,
-                m as i32,
-                k as i32,
-                one,
-                pointer(right.address),
-                element,
-                right.leading as i32,
-                right.batch_stride as i64,
-                pointer(left.address),
-                element,
-                left.leading as i32,
-                left.batch_stride as i64,
-                FACTORS.zero.as_ptr().cast(),
-                pointer(output),
-                element,
-                n as i32,
-                (m * n) as i64,
-                batch as i32,
-                compute,
-                cublasGemmAlgo_t::CUBLAS_GEMM_DFALT,
-            )
+            match batch {
+                1 => sys::cublasGemmEx(
+                    self.0, on_a, on_b, n, m, k, one, a, element, lda, b, element, ldb, zero, c,
+                    element, n, compute, any,
+                ),
+                _ => sys::cublasGemmStridedBatchedEx(
+                    self.0, on_a, on_b, n, m, k, one, a, element, lda, a_stride, b, element, ldb,
+                    b_stride, zero, c, element, n, c_stride, batch, compute, any,
+                ),
+            }
         };
         match status {
             CUBLAS_STATUS_SUCCESS => Ok(true),

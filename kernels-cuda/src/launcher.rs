@@ -6,11 +6,13 @@ use cantus_runtime::{Allocator, DType, Error, Result};
 
 /// One kernel and its grid.
 pub struct Launch<'a> {
+    /// Its family, such as `norm`.
+    pub name: &'static str,
     /// Identifies the source: equal keys mean equal sources. It must be cheap to make.
     pub key: &'a [u8],
     /// Makes CUDA C++ that includes no header and defines `struct Params` and
-    /// `extern "C" __global__ void kernel(const Params p)`. Shared memory is static. It is compiled
-    /// with `--std=c++17 --fmad=false`.
+    /// a kernel that takes one, under the name's [`entry_point`]. Shared memory is static. It is
+    /// compiled with `--std=c++17 --fmad=false`.
     pub source: &'a dyn Fn() -> String,
     /// The number of blocks; at least one.
     pub blocks: u32,
@@ -18,6 +20,11 @@ pub struct Launch<'a> {
     pub threads: u32,
     /// The bytes of `Params`, at most 4,096, in whole words so that they are aligned.
     pub params: &'a [u64],
+}
+
+/// The function of a family of kernels, as profilers show it.
+pub fn entry_point(family: &str) -> String {
+    format!("cantus_{}", family.replace([' ', '-'], "_"))
 }
 
 /// A batch of matrices in device memory. Strides count elements, and none is negative.

@@ -2,7 +2,7 @@
 //!
 //! The pool reuses a freed buffer at once, which is sound only in the order of the compute stream. So
 //! nothing else writes a tensor: a large upload lands in its staging block's twin, beside earlier
-//! kernels, and the compute stream copies it on. A download reads its source beside later kernels,
+//! kernels, and the compute stream copies it on. A large download reads its source beside later kernels,
 //! which is sound because the runtime holds that source until the next fence.
 
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
@@ -16,8 +16,8 @@ use crate::staging::{Block, CHUNK, Staging};
 use crate::timing::{Lane, Stopwatch};
 use crate::watcher::Watcher;
 
-/// A smaller upload takes less time than the extra calls that would overlap it.
-const OVERLAPPED_UPLOAD: usize = 256 << 10;
+/// A smaller copy takes less time than the extra calls that would overlap it.
+const OVERLAPPED: usize = 256 << 10;
 const STATUS_BYTES: usize = size_of::<[u64; 2]>();
 
 /// Two words in device memory, in which a kernel reports bad data.
@@ -64,7 +64,7 @@ impl Streams {
                 unsafe { self.compute.upload(from, to, bytes) }?;
                 continue;
             };
-            let twin = (bytes >= OVERLAPPED_UPLOAD).then(|| self.staging.twin(&mut block));
+            let twin = (bytes >= OVERLAPPED).then(|| self.staging.twin(&mut block));
             // SAFETY: the block and its twin have room, and are ours until the watcher drops them.
             unsafe {
                 from.copy_to_nonoverlapping(block.host(), bytes);
@@ -89,16 +89,21 @@ impl Streams {
     /// Both ranges stay alive until the next fence, or after an error until [`drain`](Self::drain).
     /// Meanwhile nothing else writes the source or uses the target.
     pub unsafe fn download(&mut self, from: u64, to: usize, bytes: usize) -> Result<()> {
-        self.outward.follow(&self.compute)?;
-        self.stopwatch.move_to(Lane::Download, &self.outward);
+        let stream = if bytes < OVERLAPPED {
+            &self.compute
+        } else {
+            self.outward.follow(&self.compute)?;
+            self.stopwatch.move_to(Lane::Download, &self.outward);
+            &self.outward
+        };
         for start in (0..bytes).step_by(CHUNK) {
             let (from, bytes) = (from + start as u64, CHUNK.min(bytes - start));
             let target = move || with_exposed_provenance_mut::<u8>(to + start);
             let block = self.staging.block(bytes);
             let landing = block.as_ref().map_or_else(target, Block::host);
             // SAFETY: the caller's promise, and the block is ours until the watcher drops it.
-            unsafe { self.outward.download(from, landing, bytes) }?;
-            self.watcher.after(self.outward.record(), move |reached| {
+            unsafe { stream.download(from, landing, bytes) }?;
+            self.watcher.after(stream.record(), move |reached| {
                 if let (Ok(()), Some(block)) = (reached, block) {
                     // SAFETY: the block is filled, and the next fence is signalled after this.
                     unsafe { block.host().copy_to_nonoverlapping(target(), bytes) };
@@ -119,12 +124,9 @@ impl Streams {
     /// Reads `status` back, behind the kernels launched so far.
     pub fn check(&mut self, Status { address, block, explain }: Status) -> Check {
         let (check, signal) = Check::new();
-        let copied = self.outward.follow(&self.compute).and_then(|()| {
-            // SAFETY: the block and its twin are ours until the watcher drops them.
-            unsafe { self.outward.download(address, block.host(), STATUS_BYTES) }?;
-            self.outward.record()
-        });
-        self.watcher.after(copied, move |reached| {
+        // SAFETY: the block and its twin are ours until the watcher drops them.
+        let copied = unsafe { self.compute.download(address, block.host(), STATUS_BYTES) };
+        self.watcher.after(copied.and_then(|()| self.compute.record()), move |reached| {
             // SAFETY: the copy has filled these words, and page-locked memory is aligned.
             let words = reached.map(|()| unsafe { block.host().cast::<[u64; 2]>().read() });
             drop(block);
@@ -153,6 +155,11 @@ impl Streams {
         let (fence, signal) = Fence::new();
         self.watcher.after(self.compute.record(), move |reached| signal.reached(reached));
         fence
+    }
+
+    /// Signals the fences and checks that are reached.
+    pub fn poll(&self) {
+        self.watcher.poll();
     }
 
     /// Blocks until nothing is in flight, even of a copy that failed halfway. Fails if the device is

@@ -1,46 +1,65 @@
 //! The thread that waits for a device, so that its actor never does.
 //!
-//! It takes events in the order given, so whatever follows one event also follows all earlier ones,
-//! on any stream. A host callback would need no thread, but never runs once a context is lost.
+//! Events are taken in the order given, so whatever follows one event also follows all earlier ones,
+//! on any stream. A host callback would need no thread, but never runs once a context is lost. The
+//! driver takes long to wake a thread, so an idle actor polls the events too, and is usually first.
 
-use std::sync::mpsc::{Sender, channel};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::mpsc::channel;
 
 use cantus_runtime::{Error, Result, error};
+use parking_lot::{Condvar, Mutex};
 
 use crate::driver::{Context, Event};
 
 type Sequel = Box<dyn FnOnce(Result<()>) + Send>;
+type Mark = Arc<Result<Event>>;
 
-pub struct Watcher(Sender<(Result<Event>, Sequel)>);
+#[derive(Default)]
+struct Queue {
+    waiting: VecDeque<(Mark, Sequel)>,
+    closed: bool,
+}
+
+struct Shared {
+    name: String,
+    context: Context,
+    queue: Mutex<Queue>,
+    changed: Condvar,
+    /// Whether the device works. It is locked while a sequel runs, which keeps them in order.
+    state: Mutex<Result<()>>,
+}
+
+pub struct Watcher(Arc<Shared>);
 
 impl Watcher {
     /// Starts the thread of the device `name`. It ends with the watcher.
     pub fn start(name: &str, context: Context) -> Result<Self> {
-        let (sender, queue) = channel::<(Result<Event>, Sequel)>();
-        let thread = std::thread::Builder::new().name(format!("watch {name}"));
-        let name = name.to_owned();
-        let watch = move || {
-            let mut state = context.bind().map_err(|cause| lost(&name, &cause));
-            for (event, sequel) in queue {
-                if state.is_ok() {
-                    state = event.and_then(|event| event.wait()).map_err(|c| lost(&name, &c));
-                    if state.is_err() {
-                        // If the context has survived, its copies must end before memory is freed.
-                        let _ = context.synchronize();
-                    }
-                }
-                sequel(state.clone());
-            }
-        };
-        thread.spawn(watch).map_err(|cause| error!(Device, "cannot start a thread: {cause}"))?;
-        Ok(Self(sender))
+        let (queue, changed, state) = (Mutex::default(), Condvar::new(), Mutex::new(Ok(())));
+        let shared = Arc::new(Shared { name: name.to_owned(), context, queue, changed, state });
+        let (thread, own) =
+            (std::thread::Builder::new().name(format!("watch {name}")), shared.clone());
+        let started = thread.spawn(move || own.watch());
+        started.map_err(|cause| error!(Device, "cannot start a thread: {cause}"))?;
+        Ok(Self(shared))
     }
 
     /// Calls `sequel` once `event` is reached, or with an error if the device is lost. An event that
     /// could not be recorded loses it, since nothing then says when its work has ended.
     pub fn after(&self, event: Result<Event>, sequel: impl FnOnce(Result<()>) + Send + 'static) {
-        // If the thread has died, dropping the sequel fails whatever it was to signal.
-        let _ = self.0.send((event, Box::new(sequel)));
+        self.0.queue.lock().waiting.push_back((Arc::new(event), Box::new(sequel)));
+        self.0.changed.notify_one();
+    }
+
+    /// Runs the sequels of the events that are reached. A failure is left to the thread.
+    pub fn poll(&self) {
+        while let Some(mark) = self.0.oldest()
+            && mark.as_ref().as_ref().is_ok_and(Event::is_reached)
+            && let Some(state) = self.0.state.try_lock()
+        {
+            self.0.retire(&mark, &state);
+        }
     }
 
     /// Blocks until `event` is reached and all earlier sequels have run.
@@ -51,6 +70,52 @@ impl Watcher {
     }
 }
 
-fn lost(name: &str, cause: &Error) -> Error {
-    error!(Device, "{name} is lost, with all its tensors, until the program restarts: {cause}")
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        self.0.queue.lock().closed = true;
+        self.0.changed.notify_one();
+    }
+}
+
+impl Shared {
+    fn watch(&self) {
+        let mut health = self.context.bind().map_err(|cause| self.lost(&cause));
+        while let Some(mark) = self.next() {
+            if health.is_ok() {
+                let reached = mark.as_ref().as_ref().map_err(Error::clone).and_then(Event::wait);
+                health = reached.map_err(|cause| self.lost(&cause));
+                if health.is_err() {
+                    // If the context has survived, its copies must end before memory is freed.
+                    let _ = self.context.synchronize();
+                }
+            }
+            let mut state = self.state.lock();
+            state.clone_from(&health);
+            self.retire(&mark, &state);
+        }
+    }
+
+    /// Sleeps until there is an event, or none will come.
+    fn next(&self) -> Option<Mark> {
+        let mut queue = self.queue.lock();
+        self.changed.wait_while(&mut queue, |queue| queue.waiting.is_empty() && !queue.closed);
+        queue.waiting.front().map(|(mark, _)| mark.clone())
+    }
+
+    fn oldest(&self) -> Option<Mark> {
+        self.queue.lock().waiting.front().map(|(mark, _)| mark.clone())
+    }
+
+    /// Runs the sequel of `mark`, unless the other thread has. The caller has locked `state`.
+    fn retire(&self, mark: &Mark, state: &Result<()>) {
+        let own = self.queue.lock().waiting.pop_front_if(|(oldest, _)| Arc::ptr_eq(oldest, mark));
+        if let Some((_, sequel)) = own {
+            sequel(state.clone());
+        }
+    }
+
+    fn lost(&self, cause: &Error) -> Error {
+        let name = &self.name;
+        error!(Device, "{name} is lost, with all its tensors, until the program restarts: {cause}")
+    }
 }

@@ -174,11 +174,34 @@ impl Array {
         }
     }
 
-    /// Takes its buffer for a packed output, if that fits and nobody else can see it.
+    /// Takes for a packed output the first buffer that fits and that nobody else can see, and gives
+    /// its donor's position.
     #[inline]
-    pub(crate) fn claim(&mut self, dtype: DType, bytes: usize) -> Option<Buffer> {
-        (self.dtype == dtype && self.layout.is_packed())
-            .then(|| Buffer::claim(&mut self.slot, bytes))?
+    pub(crate) fn claim_any(
+        donors: &mut [Self],
+        dtype: DType,
+        bytes: usize,
+    ) -> Option<(usize, Buffer)> {
+        let fits = |(_, donor): &(_, &mut Self)| donor.dtype == dtype && donor.layout.is_packed();
+        let claim =
+            |(at, donor): (_, &mut Self)| Some((at, Buffer::claim(&mut donor.slot, bytes)?));
+        donors.iter_mut().enumerate().filter(fits).find_map(claim)
+    }
+
+    /// How a kernel sees `inputs`, of which one may have given up its buffer at an address.
+    #[inline]
+    pub(crate) fn operands(
+        inputs: &[Self],
+        donated: Option<(usize, usize)>,
+    ) -> Result<SmallVec<[Operand<'_>; 4]>> {
+        let mut operands = SmallVec::new();
+        for (at, input) in inputs.iter().enumerate() {
+            operands.push(match donated {
+                Some((donor, address)) if donor == at => input.operand_at(address),
+                _ => input.operand()?,
+            });
+        }
+        Ok(operands)
     }
 
     /// A handle whose slot holds the values contiguously in host memory. For a remote device it is

@@ -109,28 +109,18 @@ pub trait Backend {
         None
     }
 
-    /// Runs `program` on each element of `operands`, which have one non-empty shape, and overwrites
-    /// operand `i` with result `i`. All results see the old values. The overwritten operands are
-    /// packed and overlap nothing. If `condition`, one `bool`, is false, nothing is written.
+    /// Runs `program` on each element of each list of operands, which have one non-empty shape, and
+    /// overwrites operand `i` with result `i`. All results see the old values. The overwritten operands
+    /// are packed and overlap nothing, so the lists may run in any order. They may differ in shape, and
+    /// in the dtypes that `program` leaves open. If `condition`, one `bool`, is false, nothing is written.
     ///
     /// It must not need device memory: a commit has allocated all that it may.
-    fn update(
-        &mut self,
-        program: &Program,
-        operands: &[Operand<'_>],
-        condition: Option<Operand<'_>>,
-    ) -> Result<()>;
-
-    /// [`update`](Self::update) for each list of operands, in any order: no list reads what another
-    /// overwrites. The lists may differ in shape, and in the dtypes that `program` leaves open.
     fn update_all(
         &mut self,
         program: &Program,
         lists: &[Vec<Operand<'_>>],
         condition: Option<Operand<'_>>,
-    ) -> Result<()> {
-        lists.iter().try_for_each(|operands| self.update(program, operands, condition))
-    }
+    ) -> Result<()>;
 
     /// Copies contiguous, non-empty `source` in host memory to packed `target` on the device.
     fn upload(&mut self, source: Operand<'_>, target: Operand<'_>) -> Result<()>;
@@ -153,6 +143,10 @@ pub trait Backend {
 
     /// A fence behind all that was launched so far, or `None` if that has finished.
     fn fence(&mut self) -> Option<Fence>;
+
+    /// Signals the fences and checks that the device has reached, without waiting. An idle actor calls
+    /// this for a while, only to hear of them sooner.
+    fn poll(&mut self) {}
 }
 
 /// A point in a device's work.

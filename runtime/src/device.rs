@@ -169,7 +169,7 @@ impl Device {
         waiting::check_may_wait()?;
         let (promise, done) = Promise::new();
         self.post(Job::new(Task::Barrier(promise), Arrays::new(), Call::current_or("synchronize")));
-        waiting::wait(&done).map(drop)
+        waiting::wait_on(self, &done).map(drop)
     }
 
     /// Discards its queue and ends its thread after the current kernel. Later ops fail.

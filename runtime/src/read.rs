@@ -26,7 +26,7 @@ impl Reading {
     /// Blocks until the values are there.
     pub fn wait(self) -> Result<Data> {
         let array = self.0?;
-        waiting::wait(&array.slot)?;
+        waiting::wait_on(array.device(), &array.slot)?;
         Ok(Data(array))
     }
 }

@@ -20,6 +20,12 @@ pub fn wake(waker: Waker) {
 
 /// Spins briefly until `done`. Nothing may depend on it: the caller then checks for itself.
 pub fn spin_until(done: impl Fn() -> bool) {
+    spin_for(SPIN, done);
+}
+
+/// The same, for up to `limit`.
+#[inline]
+pub fn spin_for(limit: Duration, done: impl Fn() -> bool) {
     let mut start = None;
     loop {
         for _ in 0..64 {
@@ -28,7 +34,7 @@ pub fn spin_until(done: impl Fn() -> bool) {
             }
             std::hint::spin_loop();
         }
-        if start.get_or_insert_with(Instant::now).elapsed() > SPIN {
+        if start.get_or_insert_with(Instant::now).elapsed() > limit {
             return;
         }
         // The thread that we wait for may need this very core.

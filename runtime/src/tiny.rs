@@ -6,13 +6,11 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use crate::executor::panicked;
 use crate::memory::BufferSlot;
 use crate::sched::Slot;
 use crate::trace::{self, Work};
-use crate::{Allocator, Array, Buffer, Call, DType, Device, Layout, Op, Operand, Result, waiting};
+use crate::{Allocator, Array, Call, DType, Device, Layout, Op, Operand, Result, waiting};
 
 /// The most elements of any operand.
 const MOST_ELEMENTS: usize = 1024;
@@ -38,24 +36,15 @@ pub(crate) fn run(
     }
     let open = trace::is_on().then(|| Work::begin_tiny(op, inputs, (dtype, layout), device));
     let (bytes, allocator) = (layout.len() * dtype.size(), device.allocator());
-    let donated = inputs
-        .iter_mut()
-        .enumerate()
-        .take(op.donors())
-        .find_map(|(i, input)| Some((Some(i), input.claim(dtype, bytes)?)));
-    // Without memory now, the actor may still find some once earlier ops have run.
-    let (donor, buffer): (_, Buffer) =
-        donated.or_else(|| Some((None, allocator.allocate(bytes).ok()?)))?;
+    let donors = op.donors().min(inputs.len());
+    let (donor, buffer) = match Array::claim_any(&mut inputs[..donors], dtype, bytes) {
+        Some((donor, buffer)) => (Some(donor), buffer),
+        // Without memory now, the actor may still find some once earlier ops have run.
+        None => (None, allocator.allocate(bytes).ok()?),
+    };
     let address = buffer.address();
     let launch = || {
-        let mut operands = SmallVec::<[Operand; 4]>::new();
-        for (i, input) in inputs.iter().enumerate() {
-            operands.push(if donor == Some(i) {
-                input.operand_at(address)
-            } else {
-                input.operand()?
-            });
-        }
+        let operands = Array::operands(inputs, donor.map(|at| (at, address)))?;
         kernel(op, &operands, Operand { address, layout, dtype }, allocator)
     };
     let launched =

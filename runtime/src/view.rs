@@ -55,6 +55,23 @@ impl View {
         Self::Slice(shape.iter().enumerate().map(span_of).collect())
     }
 
+    /// Whether `windows` plainly share no element: there is only one, or they are slices that lie side
+    /// by side along an axis.
+    pub fn are_apart(windows: &[Self]) -> bool {
+        let [Self::Slice(first), Self::Slice(second), ..] = windows else {
+            return windows.len() < 2;
+        };
+        let Some(axis) = first.iter().zip(second).position(|(a, b)| a != b) else { return false };
+        let run = |window: &Self| match window {
+            Self::Slice(spans) => spans.get(axis).filter(|span| span.step == 1).copied(),
+            _ => None,
+        };
+        windows.iter().map(run).collect::<Option<Vec<_>>>().is_some_and(|mut runs| {
+            runs.sort_unstable_by_key(|run| run.start);
+            runs.windows(2).all(|pair| pair[0].start + pair[0].len <= pair[1].start)
+        })
+    }
+
     /// The new layout, or `None` for a reshape that strides cannot express.
     pub fn apply(&self, from: &Layout) -> Result<Option<Layout>> {
         let (shape, rank) = (from.shape(), from.shape.len());

@@ -4,9 +4,15 @@ use std::backtrace::Backtrace;
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Once};
+use std::time::Duration;
 
 use crate::sched::Slot;
-use crate::{Error, Result, ensure};
+use crate::sync::spin_for;
+use crate::{Device, Error, Result, ensure};
+
+/// How long a thread spins for a device that finishes late, whose work takes none of the host's cores.
+/// After that, the time to wake up is small beside the wait.
+pub(crate) const PATIENCE: Duration = Duration::from_millis(5);
 
 thread_local! {
     static ON_ACTOR: Cell<bool> = const { Cell::new(false) };
@@ -55,6 +61,15 @@ pub(crate) fn check_may_wait() -> Result<()> {
 pub(crate) fn wait<T>(slot: &Slot<T, Error>) -> Result<&T> {
     check_may_wait()?;
     slot.wait().as_ref().map_err(Error::clone)
+}
+
+/// [`wait`], for what `device` makes.
+#[inline]
+pub(crate) fn wait_on<T>(device: Device, slot: &Slot<T, Error>) -> Result<&T> {
+    if !device.is_host() && !is_actor() {
+        spin_for(PATIENCE, || slot.get().is_some());
+    }
+    wait(slot)
 }
 
 /// Whether each op finishes at its call, as under `CANTUS_SYNC=1`.

@@ -189,6 +189,14 @@ Blas cublasGemmStridedBatchedEx(Handle* handle, Operation on_a, Operation on_b, 
     }
     return Blas::unsupported;
 }
+
+Blas cublasGemmEx(Handle* handle, Operation on_a, Operation on_b, int m, int n, int k,
+                  const void* alpha, Address a, Type a_type, int lda, Address b, Type b_type,
+                  int ldb, const void* beta, Address c, Type type, int ldc, Compute compute,
+                  int algorithm) {
+    return cublasGemmStridedBatchedEx(handle, on_a, on_b, m, n, k, alpha, a, a_type, lda, 0, b,
+                                      b_type, ldb, 0, beta, c, type, ldc, 0, 1, compute, algorithm);
+}
 }
 
 }  // namespace cuda_double

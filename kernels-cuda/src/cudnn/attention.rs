@@ -37,7 +37,8 @@ pub fn describe(
     if direction == Direction::Forward {
         return forward(graph, tensors, scale, causal);
     }
-    let gradients = [y, q, k, v].into_iter().map(|geometry| graph.given(geometry, half));
+    let gradients =
+        [y, q, k, v].into_iter().map(|x| graph.given(Geometry::by_position(x.shape), half));
     let gradients = gradients.collect::<Outcome<Vec<_>>>()?;
     let sums = graph.given(by_query, CUDNN_DATA_FLOAT)?;
     backward(graph, tensors, [0, 1, 2, 3].map(|i| &gradients[i]), &sums, scale, causal)

@@ -141,6 +141,12 @@ impl Event {
         unsafe { call!(cuEventSynchronize(self.0)) }
     }
 
+    /// Whether the stream has got here without a fault. Never waits.
+    pub fn is_reached(&self) -> bool {
+        // SAFETY: the handle is alive.
+        unsafe { sys::cuEventQuery(self.0) == CUresult::CUDA_SUCCESS }
+    }
+
     /// The time from `earlier` to this. Both are timed, and have been reached.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         type Elapsed = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult;
@@ -166,16 +172,17 @@ impl Drop for Event {
 }
 
 impl Function {
-    /// Loads the function `kernel`.
+    /// Loads the function `name`.
     ///
     /// # Safety
     /// `image` is all that NVRTC has made: the driver is not told its length.
-    pub unsafe fn load(context: &Context, image: &[u8]) -> Result<Self> {
+    pub unsafe fn load(context: &Context, image: &[u8], name: &str) -> Result<Self> {
+        let name = format!("{name}\0");
         let (mut module, mut function) = (null_mut(), null_mut());
         // SAFETY: the caller's promise, and each call writes one handle.
         context.enter_heavily(|| unsafe {
             call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
-            call!(cuModuleGetFunction(&mut function, module, c"kernel".as_ptr()))
+            call!(cuModuleGetFunction(&mut function, module, name.as_ptr().cast()))
         })?;
         Ok(Self(function))
     }

@@ -31,6 +31,7 @@ pub const DRIVER: &[&str] = &[
     "cuStreamWaitEvent",
     "cuEventCreate",
     "cuEventRecord",
+    "cuEventQuery",
     "cuEventSynchronize",
     "cuEventDestroy_v2",
     "cuModuleLoadData",
@@ -55,5 +56,10 @@ pub const NVRTC: &[&str] = &[
 ];
 
 /// Of `libcublas.so`, or else `libcublas.so.13` or `.12`.
-pub const CUBLAS: &[&str] =
-    &["cublasCreate_v2", "cublasSetStream_v2", "cublasSetMathMode", "cublasGemmStridedBatchedEx"];
+pub const CUBLAS: &[&str] = &[
+    "cublasCreate_v2",
+    "cublasSetStream_v2",
+    "cublasSetMathMode",
+    "cublasGemmEx",
+    "cublasGemmStridedBatchedEx",
+];

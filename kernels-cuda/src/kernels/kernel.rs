@@ -6,10 +6,11 @@ use std::hash::{Hash, Hasher};
 use cantus_runtime::{DType, Result, Scalar, bf16, c64, c128, ensure, f16};
 
 use super::walk::Walk;
-use crate::launcher::{Launch, Launcher};
+use crate::launcher::{Launch, Launcher, entry_point};
 
 const PRELUDE: &str = include_str!("prelude.cuh");
 pub const NUMBER: &str = include_str!("number.cuh");
+pub const PACK: &str = include_str!("pack.cuh");
 pub const WARP_SHUFFLE: &str = include_str!("warp.cuh");
 
 /// The threads of every block, as in the prelude.
@@ -142,6 +143,7 @@ impl Kernel {
         );
         recipe.hash(&mut self.key);
         launcher.launch(Launch {
+            name: self.name,
             key: &self.key.0,
             source: &|| self.source(&generate(recipe)),
             blocks: tasks.min(MOST_BLOCKS) as u32,
@@ -151,7 +153,7 @@ impl Kernel {
     }
 
     fn source(&self, ending: &str) -> String {
-        let mut source = format!("{PRELUDE}\n");
+        let mut source = format!("#define kernel {}\n{PRELUDE}\n", entry_point(self.name));
         for (name, setting) in &self.settings {
             let _ = match setting {
                 Setting::Type(dtype) => writeln!(source, "using {name} = {dtype};"),

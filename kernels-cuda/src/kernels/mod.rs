@@ -4,6 +4,7 @@
 //! one costs a compile. Work is split by shape alone, and floats never meet an atomic, so results
 //! repeat bit for bit. Scratch is dropped as soon as its last launch is queued.
 
+mod columns;
 mod contract;
 mod conv;
 mod copy;

@@ -9,6 +9,7 @@ use std::cmp::Reverse;
 use cantus_runtime::op::Reduction;
 use cantus_runtime::{Allocator, DType, Result, Scalar};
 
+use super::columns;
 use super::kernel::{Kernel, NUMBER, RESIDENT_BLOCKS, THREADS, WARP, WARP_SHUFFLE, packed_scalar};
 use super::strided::Strided;
 use super::walk::{Axis, VECTOR_BYTES, Walk};
@@ -48,6 +49,9 @@ pub fn run(
     reduced.sort_by_key(|axis| Reverse(reach(axis)));
     let mut reduced = Walk::new(1, reduced);
 
+    if reduction == Reduction::Sum && columns::suits(input, &kept, &reduced) {
+        return columns::sum(launcher, input, &reduced, output, scratch);
+    }
     let width = VECTOR_BYTES / input.size();
     let in_packs = reduced.has_aligned_rows(0, input, VECTOR_BYTES)
         && reduced.inner().len.is_multiple_of(width)

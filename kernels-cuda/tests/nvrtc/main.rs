@@ -289,3 +289,18 @@ fn fused_kernels_compile() -> Result<()> {
         ops.fuse(Fused::Attention { scale: 1.0, causal: true }, &[&x, &x, &x])
     })
 }
+
+#[test]
+fn kernels_for_aligned_rows_and_for_tiles_compile() -> Result<()> {
+    compiles(
+        |dtype| dtype == DType::BF16,
+        |ops, dtype| {
+            let norm = Fused::Norm { centred: true, eps: 0.1, has_weight: false, has_bias: true };
+            let (x, bias) = (ops.zeros(&[1, 1, 64, 64], dtype)?, ops.zeros(&[64], DType::F32)?);
+            ops.fuse(norm, &[&x, &bias])?;
+            ops.run(Op::Reduce(Reduction::Sum, 0b100), &[&x])?;
+            ops.fuse(Fused::Softmax { log: false }, &[&ops.zeros(&[1 << 16], dtype)?])?;
+            ops.fuse(Fused::Attention { scale: 1.0, causal: true }, &[&x, &x, &x])
+        },
+    )
+}

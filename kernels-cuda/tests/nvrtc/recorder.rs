@@ -106,15 +106,6 @@ impl Backend for Recorder {
         self.note(outcome)
     }
 
-    fn update(
-        &mut self,
-        program: &Program,
-        operands: &[Operand<'_>],
-        condition: Option<Operand<'_>>,
-    ) -> Result<()> {
-        self.update_all(program, &[operands.to_vec()], condition)
-    }
-
     fn update_all(
         &mut self,
         program: &Program,

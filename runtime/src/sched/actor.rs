@@ -48,6 +48,10 @@ pub trait Worker<J> {
     /// Runs two jobs that it [`pairs`](Self::pairs). They count as two.
     fn run_pair(&mut self, job: J, next: J);
 
+    /// Called when no job is ready. It may spin until `has_mail`, and returns whether it saw that. If
+    /// so, [`poll_finished`](Self::poll_finished), which can be costly, is put off.
+    fn linger(&mut self, has_mail: &dyn Fn() -> bool) -> bool;
+
     /// How many more of the jobs given to `run` have finished, counted in order. If some have not,
     /// `waker` is woken when that changes.
     fn poll_finished(&mut self, waker: &Waker) -> usize;
@@ -91,7 +95,12 @@ pub fn run_actor<J: Job>(mailbox: &Arc<Mailbox<J>>, worker: &mut impl Worker<J>)
                 }
             }
         }
-        if idle || frees_bytes || since_collect >= collect_every || mailbox.is_urgent() {
+        if idle && worker.linger(&|| mailbox.has_mail()) && !mailbox.is_urgent() {
+            // This never sleeps, so the actor always polls its worker before it does.
+            if !mailbox.collect(Load::default(), &mut tracker.mail, false) {
+                break;
+            }
+        } else if idle || frees_bytes || since_collect >= collect_every || mailbox.is_urgent() {
             since_collect = 0;
             launched
                 .drain(..worker.poll_finished(&waker))

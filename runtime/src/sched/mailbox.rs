@@ -143,6 +143,10 @@ impl<J> Mailbox<J> {
         self.interrupt(|state| state.nudged = true);
     }
 
+    pub(super) fn has_mail(&self) -> bool {
+        self.has_mail.load(Ordering::Relaxed)
+    }
+
     pub(super) fn is_urgent(&self) -> bool {
         self.urgent.load(Ordering::Relaxed)
     }
@@ -151,7 +155,7 @@ impl<J> Mailbox<J> {
     /// first. Returns whether the mailbox is still open.
     pub(super) fn collect(&self, finished: Load, into: &mut Mail<J>, idle: bool) -> bool {
         if idle {
-            spin_until(|| self.has_mail.load(Ordering::Relaxed));
+            spin_until(|| self.has_mail());
         }
         let mut state = self.state.lock();
         state.load.ops -= finished.ops;

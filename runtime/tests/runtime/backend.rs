@@ -191,19 +191,20 @@ impl Backend for Kernels {
         self.check.take()
     }
 
-    fn update(
+    fn update_all(
         &mut self,
         program: &Program,
-        operands: &[Operand],
+        lists: &[Vec<Operand>],
         condition: Option<Operand>,
     ) -> Result<()> {
-        let operands: Vec<_> = operands.iter().map(Span::of).collect();
+        let lists =
+            Vec::from_iter(lists.iter().map(|list| Vec::from_iter(list.iter().map(Span::of))));
         let flag = condition.map(|flag| flag.address() + flag.layout().offset());
         let program = program.clone();
         self.run(move || {
             // SAFETY: the condition is one live `bool`.
             if flag.is_none_or(|flag| unsafe { with_exposed_provenance::<bool>(flag).read() }) {
-                evaluate(&program, &operands, &operands);
+                lists.iter().for_each(|operands| evaluate(&program, operands, operands));
             }
             Ok(())
         })

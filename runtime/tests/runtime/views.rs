@@ -168,3 +168,17 @@ fn diagonals_of_unit_axes_do_not_overflow() {
     }
     assert_eq!(positions(&layout), [0]);
 }
+
+#[test]
+fn only_slices_that_lie_side_by_side_are_apart() {
+    let apart = |spans: &[(usize, Span)]| {
+        let window = |&(axis, span)| View::along(&[9, 9], axis, span);
+        View::are_apart(&Vec::from_iter(spans.iter().map(window)))
+    };
+    let run = |start, len| (1, Span::run(start, len));
+    assert!(apart(&[run(2, 5)]) && apart(&[run(6, 3), run(0, 3), run(3, 2)]));
+    assert!(!apart(&[run(0, 3), run(0, 3)]) && !apart(&[run(0, 3), run(6, 3), run(2, 2)]));
+    assert!(!apart(&[run(0, 3), run(3, 3), (0, Span::run(7, 1))]));
+    assert!(!apart(&[run(4, 1), (1, Span { start: 0, len: 3, step: 2 })]));
+    assert!(!View::are_apart(&[View::Diagonal, View::Diagonal]));
+}

@@ -71,6 +71,7 @@ const char* error_text(Status status) {
         case invalid_context: return "invalid device context";
         case peer_access_unsupported: return "peer access is not supported between these devices";
         case invalid_handle: return "invalid resource handle";
+        case not_ready: return "the work has not finished";
         case not_found: return "named symbol not found";
         case illegal_address: return "an illegal memory access was encountered";
         case peer_access_already_enabled: return "peer access is already enabled";

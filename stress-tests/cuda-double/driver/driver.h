@@ -27,6 +27,7 @@ enum Status {
     peer_access_unsupported = 217,
     invalid_handle = 400,
     not_found = 500,
+    not_ready = 600,
     illegal_address = 700,
     peer_access_already_enabled = 704,
     launch_failed = 719,

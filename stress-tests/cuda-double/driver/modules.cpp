@@ -120,7 +120,7 @@ Status cuModuleLoadData(Module** module, const char* image) {
 
 Status cuModuleGetFunction(Module** function, Module* module, const char* name) {
     return in_context([&] {
-        if (std::strcmp(name, "kernel") != 0) return not_found;
+        if (std::strcmp(name, module->kernel.name) != 0) return not_found;
         *function = module;
         return success;
     });

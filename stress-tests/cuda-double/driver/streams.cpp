@@ -145,6 +145,14 @@ Status cuEventRecord(Event* event, Stream* stream) {
     });
 }
 
+Status cuEventQuery(Event* event) {
+    // Waiting for the lock would be waiting for the work.
+    const std::unique_lock guard(lock, std::try_to_lock);
+    if (!guard) return not_ready;
+    if (!event->context) return refuse(invalid_handle, "a query of a destroyed event");
+    return is_reached(event->recorded) ? event->context->fatal : not_ready;
+}
+
 Status cuEventSynchronize(Event* event) {
     std::unique_lock guard(lock);
     const Context* context = event->context;

@@ -1,5 +1,8 @@
 // Follows a kernel's source, and describes it to the driver.
 
+#define DOUBLE_QUOTED(text) #text
+#define DOUBLE_EXPANDED(macro) DOUBLE_QUOTED(macro)
+
 extern "C" {
 
 // The linker defines these.
@@ -8,6 +11,7 @@ __attribute__((visibility("hidden"), weak)) extern const char __start_meetings[]
 
 __attribute__((visibility("default"))) void cuda_double_describe(cuda_double::Kernel* described) {
     *described = {
+        DOUBLE_EXPANDED(kernel),
         &cuda_double::position,
         [](const void* params) { kernel(*static_cast<const Params*>(params)); },
         sizeof(Params),

@@ -26,6 +26,7 @@ struct Position {
 };
 
 struct Kernel {
+    const char* name;
     Position* position;
     void (*run_thread)(const void* params);
     unsigned long params_size;

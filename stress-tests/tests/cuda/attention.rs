@@ -1,4 +1,4 @@
-//! Fused attention, by cuDNN and by the plain path, against its composed definition.
+//! Fused attention, by cuDNN, by tiles and by the plain path, against its composed definition.
 
 use cantus::prelude::*;
 
@@ -27,10 +27,57 @@ fn short_and_uneven_problems_agree_in_every_dtype() {
 }
 
 #[test]
+fn tiles_agree_at_their_edges_and_in_every_width() {
+    on_gpu(|gpu| {
+        attend(gpu, DType::F32, [2, 70, 131], true);
+        attend(gpu, DType::F32, [1, 129, 9], false);
+        attend(gpu, DType::BF16, [4, 9, 64], true);
+        for [width, values] in [[33, 64], [128, 65]] {
+            let shapes = [[1, 2, 65, width], [1, 2, 65, width], [1, 2, 65, values]];
+            let inputs = [0, 1, 2].map(|i| normal(&shapes[i], DType::F64, i as u64));
+            check_fused(gpu, DType::F32, &inputs, |x| {
+                x[0].attention_with(&x[1], &x[2], Attention::new().causal(true))
+            });
+        }
+    });
+}
+
+#[test]
+fn tiles_take_no_memory_for_scores() {
+    on_gpu(|gpu| {
+        let x = Tensor::randn([1, 1, 640, 4], gpu).requires_grad();
+        x.attention(&x, &x).sum_all().backward().unwrap().wrt(&x).wait().unwrap();
+        assert!(gpu.memory().peak < 640 * 640, "{:?}", gpu.memory());
+    });
+}
+
+/// Queries, keys and values as a projection leaves them: side by side in one tensor.
+fn attend_side_by_side(x: &Tensor) -> Tensor {
+    let [q, k, v] = [0, 1, 2].map(|part| x.select(2, part).transpose(1, 2));
+    q.attention_with(&k, &v, Attention::new().causal(true))
+}
+
+#[test]
+fn cudnn_reads_a_projection_in_place() {
+    on_logged_double(&[], |gpu| {
+        let x = Tensor::randn([2, 64, 3, 2, 8], (gpu, DType::BF16));
+        let attend = || attend_side_by_side(&x).transpose(1, 2).wait().unwrap();
+        attend();
+        assert_eq!(events(gpu, attend), ["attention"]);
+    });
+}
+
+#[test]
 fn problems_for_cudnn_agree() {
     on_gpu(|gpu| {
         attend(gpu, DType::BF16, [4, 65, 65], true);
         attend(gpu, DType::F16, [2, 64, 70], false);
+        for shape in [[2, 66, 3, 2, 16], [1, 64, 3, 1, 8]] {
+            let x = [normal(&shape, DType::F64, 1)];
+            check_fused(gpu, DType::BF16, &x, |x| attend_side_by_side(&x[0]));
+        }
+        let by_head = [1, 2, 3].map(|seed| normal(&[2, 2, 64, 8], DType::F64, seed));
+        check_fused(gpu, DType::F16, &by_head, |x| x[0].attention(&x[1], &x[2]));
     });
 }
 

@@ -8,8 +8,9 @@ use crate::process::{count, events, on_gpu, on_logged_double};
 
 const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
 
-/// Rows for a warp and for a block, aligned and not, and more of them than a band.
-const SHAPES: [[usize; 2]; 5] = [[1, 1], [35, 7], [3, 264], [2, 2048], [3, 4099]];
+/// Rows for a warp and for a block, aligned and not, and held in registers or not.
+const SHAPES: [[usize; 2]; 7] =
+    [[1, 1], [35, 7], [3, 264], [9, 1000], [2, 2048], [3, 4099], [2, 17_000]];
 
 fn each_case(body: impl Fn(DType, [usize; 2])) {
     FLOATS.into_iter().for_each(|dtype| SHAPES.into_iter().for_each(|shape| body(dtype, shape)));
@@ -32,7 +33,7 @@ fn softmax_and_its_logarithm_agree() {
 #[test]
 fn rows_that_are_not_finite_agree() {
     on_gpu(|gpu| {
-        for len in [3, 1500] {
+        for len in [3, 1500, 1501, 9000] {
             let mut x = normal(&[6, len], DType::F32, 1) * 1e3;
             x.set_at((0, 1), f32::NAN);
             x.set_at((1, -1), f32::INFINITY);
@@ -68,6 +69,19 @@ fn norms_agree_with_and_without_weight_and_bias() {
                 check_fused(gpu, dtype, &[x], |x| x[0].layer_norm_with(len, options()));
             }
         });
+    });
+}
+
+#[test]
+fn the_gradients_of_a_norm_are_summed_over_many_rows() {
+    on_gpu(|gpu| {
+        for (dtype, len) in [(DType::F32, 36), (DType::BF16, 13)] {
+            let inputs =
+                [&[1100, len][..], &[len], &[len]].map(|shape| normal(shape, DType::F64, 1));
+            check_fused(gpu, dtype, &inputs, |x| {
+                x[0].layer_norm_with(len, Norm::new().weight(&x[1]).bias(&x[2]))
+            });
+        }
     });
 }
 
@@ -118,9 +132,10 @@ fn a_long_row_loses_no_digits_and_many_rows_are_all_reached() {
 }
 
 #[test]
-fn each_is_one_launch_of_a_kernel_that_serves_every_shape() {
+fn each_is_one_launch_and_five_kernels_serve_every_shape() {
     on_logged_double(&[], |gpu| {
-        let inputs = SHAPES.map(|shape| (normal(&shape, DType::F32, 1).to(gpu), shape[1]));
+        let lengths = (0..28).map(|step| 1.42f64.powi(step) as usize);
+        let inputs = Vec::from_iter(lengths.map(|len| (Tensor::ones([2, len], gpu), len)));
         let mut log = events(gpu, || {
             for (x, len) in &inputs {
                 for y in [x.softmax(-1), x.log_softmax(-1), x.layer_norm(*len), x.rms_norm(*len)] {
@@ -128,9 +143,9 @@ fn each_is_one_launch_of_a_kernel_that_serves_every_shape() {
                 }
             }
         });
-        assert_eq!(count(&log, "kernel"), 4 * SHAPES.len());
+        assert_eq!(count(&log, "kernel"), 4 * inputs.len());
         log.sort();
         log.dedup();
-        assert_eq!(log.len(), 2);
+        assert!(log.len() <= 2 * 5, "{log:?}");
     });
 }

@@ -143,6 +143,19 @@ fn sums_take_any_axes_and_lengths() {
 }
 
 #[test]
+fn columns_are_summed_in_one_part_and_in_several() {
+    on_gpu(|gpu| {
+        for (dtype, shape) in
+            [(F32, [33, 44]), (F32, [1100, 40]), (BF16, [1100, 80]), (F64, [40, 22])]
+        {
+            check(gpu, EXACT, [&whole(&shape, dtype, 1)], |[x]| {
+                [x.sum(0), x.flip(0).sum(0), x.narrow(1, 0, shape[1] - 16 / dtype.size()).sum(0)]
+            });
+        }
+    });
+}
+
+#[test]
 fn a_long_sum_is_accurate_and_the_same_every_time() {
     on_gpu(|gpu| {
         let x = normal(&[1_000_003], F32, 1).abs();

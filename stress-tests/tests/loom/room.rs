@@ -118,3 +118,17 @@ fn launched_work_holds_its_room_until_it_finishes() {
         actor.stop();
     });
 }
+
+#[test]
+fn an_actor_that_lingers_for_mail_still_hears_of_finished_work() {
+    explore(3, || {
+        let queue = Queue::new(ONE_OP);
+        let (signal, fence) = Writer::new();
+        queue.post(Op { fence: Some(fence), ..Op::default() });
+        let actor = queue.serve();
+        assert_eq!(wait(&queue.post_without_blocking(Op::default())), Ok(1));
+        fill(signal, 0);
+        poll_for_room(&queue, false);
+        actor.stop();
+    });
+}

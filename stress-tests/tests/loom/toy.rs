@@ -148,6 +148,10 @@ impl sched::Worker<Job> for Worker {
         self.run(next);
     }
 
+    fn linger(&mut self, has_mail: &dyn Fn() -> bool) -> bool {
+        self.launched.iter().any(Option::is_some) && has_mail()
+    }
+
     fn poll_finished(&mut self, waker: &Waker) -> usize {
         let is_done = |fence: &&Option<Handle>| fence.iter().all(|f| f.poll(waker).is_ready());
         let count = self.launched.iter().take_while(is_done).count();

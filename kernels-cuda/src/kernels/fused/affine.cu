@@ -1,9 +1,7 @@
-// The gradients of a norm's weight and bias, summed over each band of rows. A thread takes one pack of
-// columns in one band.
+// The gradients of a norm's weight and bias, summed over each part of the rows.
 
 struct Params {
-    u64 rows, len, tasks;
-    Divisor packs;
+    Columns matrix;
     const T* x;
     const W* stats;
     const T* dy;
@@ -13,20 +11,18 @@ struct Params {
 };
 
 KERNEL kernel(const Params p) {
-    FOR_EACH(task, p.tasks) {
-        const u64 band = p.packs.quotient(task), end = least((band + 1) * BAND, p.rows);
-        const i64 at = (task - band * p.packs.value) * WIDTH;
-        Values of_weight = {}, of_bias = {};
-        for (u64 row = band * BAND; row < end; row++) {
-            const Values x = read_pack(p.x + row * p.len, p.len, at, 0);
-            const Values dy = read_pack(p.dy + row * p.len, p.len, at, 0);
-            const W mean = p.stats[2 * row], rstd = p.stats[2 * row + 1];
-            FOR_EACH_ELEMENT(i) {
-                of_weight.at[i] += (x.at[i] - mean) * rstd * dy.at[i];
-                of_bias.at[i] += dy.at[i];
-            }
+    const u64 len = p.matrix.len;
+    const auto add = [&](u64 row, u64 column, Values* sums) {
+        const Values x = read_pack(p.x + row * len, len, column, 0);
+        const Values dy = read_pack(p.dy + row * len, len, column, 0);
+        const W mean = p.stats[2 * row], rstd = p.stats[2 * row + 1];
+        FOR_EACH_ELEMENT(i) {
+            sums[0].at[i] += (x.at[i] - mean) * rstd * dy.at[i];
+            sums[1].at[i] += dy.at[i];
         }
-        if (p.of_weight) write_pack(p.of_weight + band * p.len, p.len, at, of_weight);
-        if (p.of_bias) write_pack(p.of_bias + band * p.len, p.len, at, of_bias);
-    }
+    };
+    sum_columns<2>(p.matrix, add, [&](u32 which, u64 part, u64 column, W sum) {
+        W* sums = which == 0 ? p.of_weight : p.of_bias;
+        if (sums) sums[part * len + column] = sum;
+    });
 }

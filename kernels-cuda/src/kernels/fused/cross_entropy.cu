@@ -16,13 +16,14 @@ struct Params {
 INLINE void forward(const Params& p, const Row& row, i64 label, W kept, W spread) {
     W peak = 0, log_total = 0, loss = 0;
     if (label != p.ignored && row.has(label)) {
-        const Powers powers = row.powers([&](i64 at) { return row.read(p.x, at, minus_infinity()); });
+        const Share logits = row.share(p.x);
+        const Powers powers = row.powers([&](At at) { return logits(at, minus_infinity()); });
         peak = powers.peak;
         log_total = log(powers.total);
         loss = log_total - (widen(p.x[row.index * row.len + label]) - peak);
         if (p.smoothing > 0) {
-            loss = loss * kept + spread * row.sum([&](i64 at) {
-                Values x = row.read(p.x, at);
+            loss = loss * kept + spread * row.sum([&](At at) {
+                Values x = logits(at);
                 FOR_EACH_ELEMENT(i) x.at[i] = log_total - (x.at[i] - peak);
                 return x;
             });
@@ -39,14 +40,17 @@ INLINE void forward(const Params& p, const Row& row, i64 label, W kept, W spread
 INLINE void backward(const Params& p, const Row& row, i64 label, W kept, W spread) {
     const W peak = p.stats[2 * row.index], log_total = p.stats[2 * row.index + 1];
     const W dy = p.losses[row.index];
+    if (label == p.ignored) {
+        FOR_EACH_PACK(at, row) row.write(p.dx, at, {});
+        return;
+    }
+    const Share logits = row.share(p.x);
     FOR_EACH_PACK(at, row) {
-        Values x = {};
-        if (label != p.ignored) {
-            x = row.read(p.x, at);
-            FOR_EACH_ELEMENT(i) {
-                const W target = at + i == label ? kept + spread : spread;
-                x.at[i] = (exp(x.at[i] - peak - log_total) - target) * dy;
-            }
+        Values x = logits(at);
+        const int hit = u64(label) - u64(at) < u64(WIDTH) ? int(label - at) : -1;
+        FOR_EACH_ELEMENT(i) {
+            const W target = i == hit ? kept + spread : spread;
+            x.at[i] = (exp(x.at[i] - peak - log_total) - target) * dy;
         }
         row.write(p.dx, at, x);
     }

@@ -1,5 +1,5 @@
-//! The fast paths, as `Fused` describes them. Each op has one kernel for a dtype and a direction: its
-//! options, the length of its rows and their alignment are arguments.
+//! The fast paths, as `Fused` describes them. Each op has a few kernels for a dtype and a direction:
+//! its options and the length of its rows are arguments.
 
 mod attention;
 mod norm;
@@ -9,7 +9,7 @@ use cantus_runtime::op::{Direction, Fused};
 use cantus_runtime::{Allocator, Result, error};
 
 use super::gather::{INDEX, reported};
-use super::kernel::{NUMBER, WARP_SHUFFLE};
+use super::kernel::{NUMBER, PACK, WARP_SHUFFLE};
 use super::strided::Strided;
 use crate::launcher::Launcher;
 use attention::Attention;
@@ -46,8 +46,9 @@ fn softmax(
     inputs: &[Strided],
     output: &Strided,
 ) -> Result<()> {
-    let (rows, dy) = (Rows::of(output), inputs.get(1).map_or(0, |dy| dy.address));
-    rows.kernel("softmax", &[NUMBER, WARP_SHUFFLE, ROW, include_str!("softmax.cu")], direction)
+    const PARTS: &[&str] = &[NUMBER, WARP_SHUFFLE, PACK, ROW, include_str!("softmax.cu")];
+    let (rows, dy) = (Rows::of(output, inputs), inputs.get(1).map_or(0, |dy| dy.address));
+    rows.kernel("softmax", PARTS, direction)
         .words([log.into(), inputs[0].address, dy, output.address])
         .launch_blocks(launcher, rows.blocks())
 }
@@ -60,8 +61,9 @@ fn cross_entropy(
     inputs: &[Strided],
     outputs: &[Strided],
 ) -> Result<()> {
-    const PARTS: &[&str] = &[NUMBER, WARP_SHUFFLE, INDEX, ROW, include_str!("cross_entropy.cu")];
-    let rows = Rows::of(&inputs[0]);
+    const PARTS: &[&str] =
+        &[NUMBER, WARP_SHUFFLE, INDEX, PACK, ROW, include_str!("cross_entropy.cu")];
+    let rows = Rows::of(&inputs[0], &inputs[..1]);
     let classes = rows.len;
     let (status, stats, losses, dx) = match direction {
         Direction::Forward => {

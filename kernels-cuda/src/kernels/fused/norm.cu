@@ -21,17 +21,17 @@ INLINE Values weighted(const Params& p, const Row& row, i64 at, Values values) {
     return values;
 }
 
-INLINE Values unit(const Params& p, const Row& row, i64 at, W mean, W rstd) {
-    Values x = row.read(p.x, at);
+INLINE Values unit(Values x, W mean, W rstd) {
     FOR_EACH_ELEMENT(i) x.at[i] = (x.at[i] - mean) * rstd;
     return x;
 }
 
 INLINE void forward(const Params& p, const Row& row) {
+    const Share input = row.share(p.x);
     const W count = W(row.len);
-    const W mean = p.centred ? row.sum([&](i64 at) { return row.read(p.x, at); }) / count : W(0);
-    const W squares = row.sum([&](i64 at) {
-        Values x = unit(p, row, at, mean, 1);
+    const W mean = p.centred ? row.sum([&](At at) { return input(at); }) / count : W(0);
+    const W squares = row.sum([&](At at) {
+        Values x = unit(input(at), mean, 1);
         FOR_EACH_ELEMENT(i) x.at[i] *= x.at[i];
         return x;
     });
@@ -41,7 +41,7 @@ INLINE void forward(const Params& p, const Row& row) {
         p.stats[2 * row.index + 1] = rstd;
     }
     FOR_EACH_PACK(at, row) {
-        Values y = weighted(p, row, at, unit(p, row, at, mean, rstd));
+        Values y = weighted(p, row, at, unit(input(at), mean, rstd));
         if (p.bias) {
             const Values bias = read_pack(p.bias, row.len, at, 0);
             FOR_EACH_ELEMENT(i) y.at[i] += bias.at[i];
@@ -51,17 +51,18 @@ INLINE void forward(const Params& p, const Row& row) {
 }
 
 INLINE void backward(const Params& p, const Row& row) {
+    const Share input = row.share(p.x), dy = row.share(p.dy);
     const W count = W(row.len), mean = p.stats[2 * row.index], rstd = p.stats[2 * row.index + 1];
-    const auto gradient = [&](i64 at) { return weighted(p, row, at, row.read(p.dy, at)); };
+    const auto gradient = [&](At at) { return weighted(p, row, at, dy(at)); };
     const W shift = p.centred ? row.sum(gradient) / count : W(0);
-    const W slope = row.sum([&](i64 at) {
-        const Values x = unit(p, row, at, mean, rstd);
+    const W slope = row.sum([&](At at) {
+        const Values x = unit(input(at), mean, rstd);
         Values g = gradient(at);
         FOR_EACH_ELEMENT(i) g.at[i] *= x.at[i];
         return g;
     }) / count;
     FOR_EACH_PACK(at, row) {
-        const Values x = unit(p, row, at, mean, rstd);
+        const Values x = unit(input(at), mean, rstd);
         Values g = gradient(at);
         FOR_EACH_ELEMENT(i) g.at[i] = (g.at[i] - shift - x.at[i] * slope) * rstd;
         row.write(p.output, at, g);

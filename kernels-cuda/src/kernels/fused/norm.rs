@@ -1,17 +1,13 @@
-//! Layer norm and RMS norm. The gradients of weight and bias are summed over bands of rows, and then
-//! over the bands by an ordinary reduction.
+//! Layer norm and RMS norm. The gradients of weight and bias are sums down the columns.
 
-use cantus_runtime::op::{Direction, Reduction};
+use cantus_runtime::op::Direction;
 use cantus_runtime::{Allocator, Result};
 
 use super::row::{ROW, Rows};
-use crate::kernels::kernel::{Kernel, NUMBER, WARP_SHUFFLE};
-use crate::kernels::reduce;
+use crate::kernels::columns::{COLUMNS, Columns};
+use crate::kernels::kernel::{NUMBER, PACK, WARP_SHUFFLE};
 use crate::kernels::strided::Strided;
-use crate::kernels::walk::VECTOR_BYTES;
 use crate::launcher::Launcher;
-
-const BAND: usize = 32;
 
 pub struct Norm {
     pub centred: bool,
@@ -29,13 +25,14 @@ impl Norm {
         outputs: &[Strided],
         scratch: &'static Allocator,
     ) -> Result<()> {
-        let (x, last, rows) = (&inputs[0], inputs.len() - 1, Rows::of(&inputs[0]));
+        const PARTS: &[&str] = &[NUMBER, WARP_SHUFFLE, PACK, ROW, include_str!("norm.cu")];
+        let (x, last, rows) = (&inputs[0], inputs.len() - 1, Rows::of(&inputs[0], inputs));
         let address = |has: bool, position: usize| if has { inputs[position].address } else { 0 };
         let [bias, stats, dy] = match direction {
             Direction::Forward => [address(self.has_bias, last), outputs[1].address, 0],
             Direction::Backward => [0, inputs[last - 1].address, inputs[last].address],
         };
-        rows.kernel("norm", &[NUMBER, WARP_SHUFFLE, ROW, include_str!("norm.cu")], direction)
+        rows.kernel("norm", PARTS, direction)
             .words([
                 self.centred.into(),
                 self.eps.to_bits(),
@@ -46,7 +43,7 @@ impl Norm {
             .launch_blocks(launcher, rows.blocks())?;
         match direction {
             Direction::Backward if outputs.len() > 1 => {
-                self.affine(launcher, x, [stats, dy], &outputs[1..], scratch)
+                self.affine(launcher, x, &rows, [stats, dy], &outputs[1..], scratch)
             }
             _ => Ok(()),
         }
@@ -56,26 +53,27 @@ impl Norm {
         &self,
         launcher: &mut dyn Launcher,
         x: &Strided,
+        rows: &Rows,
         [stats, dy]: [u64; 2],
         gradients: &[Strided],
         scratch: &'static Allocator,
     ) -> Result<()> {
-        let Rows { count, len, .. } = Rows::of(x);
-        let (bands, packs) = (count.div_ceil(BAND), len.div_ceil(VECTOR_BYTES / x.size()));
-        let sums =
-            gradients.iter().map(|wide| Strided::temporary(&[bands, len], wide.dtype, scratch));
-        let sums = sums.collect::<Result<Vec<_>>>()?;
-        let address = |has: bool, position: usize| if has { sums[position].0.address } else { 0 };
-        Kernel::new("affine", &[NUMBER, WARP_SHUFFLE, ROW, include_str!("affine.cu")])
-            .dtype("T", x.dtype)
-            .constant("BAND", BAND)
-            .counts([count, len, bands * packs])
-            .divisor(packs)
+        const PARTS: &[&str] = &[NUMBER, WARP_SHUFFLE, PACK, COLUMNS, include_str!("affine.cu")];
+        let matrix = Columns::new(rows.count, rows.len, x.dtype);
+        let partials = gradients.iter().map(|_| matrix.partials(scratch));
+        let partials = partials.collect::<Result<Vec<_>>>()?;
+        let target = |has: bool, position: usize| match &partials[position] {
+            _ if !has => 0,
+            Some(buffer) => buffer.address() as u64,
+            None => gradients[position].address,
+        };
+        matrix
+            .kernel("affine", PARTS, rows.aligned)
             .words([x.address, stats, dy])
-            .words([address(self.has_weight, 0), address(self.has_bias, sums.len() - 1)])
-            .launch_threads(launcher, bands * packs)?;
-        sums.iter().zip(gradients).try_for_each(|((sums, _), gradient)| {
-            reduce::run(launcher, Reduction::Sum, 1, sums, gradient, scratch)
+            .words([target(self.has_weight, 0), target(self.has_bias, gradients.len() - 1)])
+            .launch_blocks(launcher, matrix.blocks())?;
+        partials.iter().zip(gradients).try_for_each(|(partials, gradient)| {
+            matrix.finish(launcher, partials.as_ref(), gradient, scratch)
         })
     }
 }

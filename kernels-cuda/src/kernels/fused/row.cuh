@@ -1,59 +1,44 @@
 // What the fused kernels share: a team of threads for each row, which it passes over in packs.
 //
 // A team is a warp or a block. Who takes which element, and so the order of every sum, follows from
-// the shape alone. A pack moves in 16-byte instructions if its address allows, and else by element.
-
-using W = Wide<T>;
-constexpr int WIDTH = 16 / sizeof(T);
-struct Values { W at[WIDTH]; };
+// the shape and the alignment alone. If `HELD` is not zero, a thread has at most that many packs, and
+// keeps them in registers between passes.
 
 INLINE W minus_infinity() { return W(__uint_as_float(0xff800000u)); }
 
 struct Rows { u64 count, len, team; };
 
-// The pack at position `at` of `len` elements of type `S`. Those outside are `filler`.
-template <class S> INLINE Values read_pack(const S* start, i64 len, i64 at, W filler) {
-    constexpr int PART = 16 / sizeof(S);
-    Values values;
-    if (at >= 0 && at + WIDTH <= len && u64(start + at) % 16 == 0) {
-#pragma unroll
-        for (int first = 0; first < WIDTH; first += PART) {
-            const auto part = load<Pack<S, PART>>((const char*)(start + at + first));
-#pragma unroll
-            for (int i = 0; i < PART; i++) values.at[first + i] = widen(part.at[i]);
-        }
-    } else {
-#pragma unroll
-        for (int i = 0; i < WIDTH; i++) {
-            values.at[i] = u64(at + i) < u64(len) ? widen(start[at + i]) : filler;
-        }
-    }
-    return values;
-}
+// One of a thread's packs: its position in the row, and its number among the thread's.
+struct At {
+    i64 position;
+    int slot;
 
-template <class S> INLINE void write_pack(S* start, i64 len, i64 at, const Values& values) {
-    constexpr int PART = 16 / sizeof(S);
-    if (at >= 0 && at + WIDTH <= len && u64(start + at) % 16 == 0) {
-#pragma unroll
-        for (int first = 0; first < WIDTH; first += PART) {
-            Pack<S, PART> part;
-#pragma unroll
-            for (int i = 0; i < PART; i++) part.at[i] = cast<S>(values.at[first + i]);
-            store((char*)(start + at + first), part);
-        }
-    } else {
-#pragma unroll
-        for (int i = 0; i < WIDTH; i++) {
-            if (u64(at + i) < u64(len)) start[at + i] = cast<S>(values.at[i]);
-        }
-    }
-}
+    INLINE operator i64() const { return position; }
+};
 
 #define FOR_EACH_ROW(row, rows) for (Row row(rows); row.index < (rows).count; row.index += row.teams())
-#define FOR_EACH_PACK(at, row) for (i64 at = (row).first(); at < (row).len; at += (row).team * WIDTH)
-#define FOR_EACH_ELEMENT(i) _Pragma("unroll") for (int i = 0; i < WIDTH; i++)
+#define FOR_EACH_PACK(at, row)                                                       \
+    _Pragma("unroll (HELD ? HELD : ALIGNED ? 4 : 1)")                                \
+    for (At at = {(row).first(), 0}; HELD ? at.slot < HELD : at < (row).len;         \
+         at = {at + (row).team * WIDTH, at.slot + 1})                                \
+        if (at < (row).len)
 
-// The largest element of a row, and the sum of the powers of the row less that.
+// A thread's share of one row of a tensor.
+struct Share {
+    const T* start;
+    i64 len;
+    Pack<T, WIDTH> held[HELD ? HELD : 1];
+
+    INLINE Values operator()(At at, W filler = 0) const {
+        Values values;
+        if constexpr (HELD == 0) values = read_pack(start, len, at, filler);
+        else FOR_EACH_ELEMENT(i) values.at[i] = widen(held[at.slot].at[i]);
+        return values;
+    }
+};
+
+// The largest element of a row, or zero if that is minus infinity, and the sum of the powers of the
+// row less that.
 struct Powers { W peak, total; };
 
 // One thread's view of its team's row. The whole team must call what combines values.
@@ -64,21 +49,27 @@ struct Row {
 
     INLINE Row(const Rows& rows)
         : team(u32(rows.team)),
-          member(threadIdx.x % team),
-          index(u64(blockIdx.x) * (THREADS / team) + threadIdx.x / team),
+          member(threadIdx.x & (team - 1)),
+          index(team == WARP ? u64(blockIdx.x) * (THREADS / WARP) + threadIdx.x / WARP : blockIdx.x),
           len(rows.len) {}
 
-    INLINE u64 teams() const { return u64(gridDim.x) * (THREADS / team); }
+    INLINE u64 teams() const { return u64(gridDim.x) * (team == WARP ? THREADS / WARP : 1); }
 
     // A long row's first pack starts before it, so that the others are aligned whatever its length.
     INLINE i64 first() const {
-        return i64(member) * WIDTH - (team == WARP ? 0 : i64(index * len % WIDTH));
+        return i64(member) * WIDTH - (ALIGNED || team == WARP ? 0 : i64(index * len % WIDTH));
     }
 
     INLINE bool has(i64 position) const { return u64(position) < u64(len); }
 
-    INLINE Values read(const T* tensor, i64 at, W filler = 0) const {
-        return read_pack(tensor + index * len, len, at, filler);
+    INLINE Share share(const T* tensor) const {
+        Share share = {tensor + index * len, len};
+        if constexpr (HELD > 0) {
+            FOR_EACH_PACK(at, *this) {
+                share.held[at.slot] = load<Pack<T, WIDTH>>((const char*)(share.start + at.position));
+            }
+        }
+        return share;
     }
 
     INLINE void write(T* tensor, i64 at, const Values& values) const {
@@ -102,20 +93,22 @@ struct Row {
         return value;
     }
 
-    // The sum over the row of `terms(at)`, which gives a pack. A thread adds its packs in `f64`,
-    // because it may have any number of them.
+    // The sum over the row of `terms(at)`, which gives a pack. A thread that may have any number of
+    // packs adds them in `f64`.
     template <class Terms> INLINE W sum(Terms terms) const {
-        f64 total = 0;
+        f64 long_total = 0;
+        W short_total = 0;
         FOR_EACH_PACK(at, *this) {
             const Values values = terms(at);
             W part = 0;
-            FOR_EACH_ELEMENT(i) part += has(at + i) ? values.at[i] : W(0);
-            total += part;
+            FOR_EACH_ELEMENT(i) part += ALIGNED || has(at + i) ? values.at[i] : W(0);
+            long_total += part;
+            short_total += part;
         }
-        return combine<false>(W(total));
+        return combine<false>(HELD ? short_total : W(long_total));
     }
 
-    // In one pass over `packs(at)`, which fills up with minus infinity.
+    // Of `packs(at)`, which fills up with minus infinity. A row that is not held is read once.
     template <class Packs> INLINE Powers powers(Packs packs) const {
         const auto finite = [](W peak) { return peak == minus_infinity() ? W(0) : peak; };
         W own = minus_infinity();
@@ -124,12 +117,19 @@ struct Row {
             const Values x = packs(at);
             W peak = own, part = 0;
             FOR_EACH_ELEMENT(i) peak = fmax(peak, x.at[i]);
-            if (peak != own) total *= exp(own - peak);
+            if (!HELD) {
+                if (peak != own) total *= exp(own - peak);
+                FOR_EACH_ELEMENT(i) part += exp(x.at[i] - finite(peak));
+                total += part;
+            }
             own = peak;
-            FOR_EACH_ELEMENT(i) part += exp(x.at[i] - finite(own));
-            total += part;
         }
-        const W peak = combine<true>(own);
-        return {peak, combine<false>(W(total) * exp(own - finite(peak)))};
+        const W peak = finite(combine<true>(own));
+        if (!HELD) return {peak, combine<false>(W(total) * exp(own - peak))};
+        return {peak, sum([&](At at) {
+                    Values x = packs(at);
+                    FOR_EACH_ELEMENT(i) x.at[i] = exp(x.at[i] - peak);
+                    return x;
+                })};
     }
 };

@@ -9,10 +9,11 @@ struct Params {
 };
 
 INLINE void forward(const Params& p, const Row& row) {
-    const Powers powers = row.powers([&](i64 at) { return row.read(p.input, at, minus_infinity()); });
+    const Share input = row.share(p.input);
+    const Powers powers = row.powers([&](At at) { return input(at, minus_infinity()); });
     const W log_total = log(powers.total), share = 1 / powers.total;
     FOR_EACH_PACK(at, row) {
-        Values x = row.read(p.input, at);
+        Values x = input(at);
         FOR_EACH_ELEMENT(i) {
             const W shifted = x.at[i] - powers.peak;
             x.at[i] = p.is_log ? shifted - log_total : exp(shifted) * share;
@@ -22,16 +23,17 @@ INLINE void forward(const Params& p, const Row& row) {
 }
 
 INLINE void backward(const Params& p, const Row& row) {
-    const W total = row.sum([&](i64 at) {
-        Values dy = row.read(p.dy, at);
+    const Share input = row.share(p.input), gradient = row.share(p.dy);
+    const W total = row.sum([&](At at) {
+        Values dy = gradient(at);
         if (p.is_log) return dy;
-        const Values y = row.read(p.input, at);
+        const Values y = input(at);
         FOR_EACH_ELEMENT(i) dy.at[i] *= y.at[i];
         return dy;
     });
     FOR_EACH_PACK(at, row) {
-        const Values y = row.read(p.input, at);
-        Values d = row.read(p.dy, at);
+        const Values y = input(at);
+        Values d = gradient(at);
         FOR_EACH_ELEMENT(i) {
             d.at[i] = p.is_log ? d.at[i] - exp(y.at[i]) * total : y.at[i] * (d.at[i] - total);
         }

@@ -47,7 +47,7 @@ pub fn run(
         inputs: inputs.iter().enumerate().map(access).collect(),
         powers: steps.iter().map(|step| special_power(step, program.constants())).collect(),
     };
-    let status = match steps.iter().any(source::divides) {
+    let status = match steps.iter().any(|step| step.op.can_fail(step.dtype)) {
         true => launcher.status(Box::new(|_| error!(Argument, "integer division by zero")))?,
         false => 0,
     };

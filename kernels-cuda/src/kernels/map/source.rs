@@ -29,11 +29,6 @@ pub struct Recipe<'a> {
     pub powers: Vec<Option<&'static str>>,
 }
 
-/// Whether `step` fails on a divisor of zero.
-pub fn divides(step: &Step) -> bool {
-    step.op.can_fail(step.dtype)
-}
-
 /// The dtype in which a constant reaches operand `position` of `step`.
 pub fn constant_dtype(step: &Step, position: usize) -> DType {
     let dtype = step.op.operand(position, step.dtype);
@@ -185,7 +180,7 @@ impl Recipe<'_> {
             };
             operands.push(if widens { format!("widen({value})") } else { value });
         }
-        if divides(step) {
+        if step.op.can_fail(step.dtype) {
             operands[1] = format!("checked_divisor(p, {})", operands[1]);
         }
         let value = match (step.op, self.powers[index]) {

@@ -7,7 +7,7 @@
 use cantus_runtime::Result;
 use cantus_runtime::op::Program;
 
-use super::source::{self, Access, Recipe};
+use super::source::{Access, Recipe};
 use super::{SCALAR, constants, special_power};
 use crate::kernels::kernel::{Kernel, MOST_WORDS, NUMBER, THREADS};
 use crate::kernels::strided::Strided;
@@ -36,7 +36,7 @@ pub fn update(
 ) -> Result<()> {
     let (states, constants) = (program.results().len(), constants(program));
     let suits =
-        !program.steps().iter().any(|step| source::divides(step) || step.dtype.is_complex());
+        !program.steps().iter().any(|step| step.op.can_fail(step.dtype) || step.dtype.is_complex());
     let mut groups: Vec<Vec<Entry>> = Vec::new();
     for inputs in lists {
         let walk = Walk::over(&inputs.iter().collect::<Vec<_>>(), |_| true);

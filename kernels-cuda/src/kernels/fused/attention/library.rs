@@ -1,7 +1,7 @@
 //! Hands attention to cuDNN.
 //!
-//! Every tensor goes there in the layout of the outputs, by a copy if need be. Then a plan depends on
-//! shapes alone, and the trial has met the only layout there is.
+//! Queries, keys and values go there as they lie, if they are aligned and their elements are apart. All
+//! else goes in the layout of the outputs, by a copy if need be.
 
 use cantus_runtime::op::Direction;
 use cantus_runtime::{Allocator, Buffer, DType, Result};
@@ -9,6 +9,7 @@ use cantus_runtime::{Allocator, Buffer, DType, Result};
 use super::Attention;
 use crate::kernels::copy;
 use crate::kernels::strided::Strided;
+use crate::kernels::walk::VECTOR_BYTES;
 use crate::launcher::{Geometry, Launcher, Problem, Routine};
 
 /// Each new shape costs cuDNN a compile, which decoding would pay for every token.
@@ -31,14 +32,32 @@ pub fn suits(attention: Attention, inputs: &[Strided]) -> bool {
         && largest <= i32::MAX as usize
 }
 
+/// The geometry of `x`, if cuDNN can read it in place.
+fn in_place(x: &Strided) -> Option<Geometry> {
+    let shape: [usize; 4] = std::array::from_fn(|axis| x.shape[axis]);
+    let mut axes = [0, 1, 2];
+    axes.sort_by_key(|&axis| (shape[axis] == 1, x.steps[axis]));
+    let (mut strides, mut extent) = ([1; 4], shape[3]);
+    for axis in axes {
+        let own = usize::try_from(x.steps[axis]).ok()? / x.size();
+        strides[axis] = if shape[axis] == 1 { extent } else { own };
+        if strides[axis] < extent || !strides[axis].is_multiple_of(WIDTH_MULTIPLE) {
+            return None;
+        }
+        extent = strides[axis] * shape[axis];
+    }
+    let fits = x.address.is_multiple_of(VECTOR_BYTES as u64) && extent <= i32::MAX as usize;
+    fits.then_some(Geometry { shape, strides })
+}
+
 /// For inputs that start with `q`, `k` and `v`.
 pub fn problem(attention: Attention, inputs: &[Strided]) -> Problem {
-    let shapes = [0, 1, 2].map(|i| std::array::from_fn(|axis| inputs[i].shape[axis]));
+    let copied = |x: &Strided| Geometry::by_position(std::array::from_fn(|axis| x.shape[axis]));
     let Attention { scale, causal, direction, .. } = attention;
     Problem {
         routine: Routine::Attention { scale: (scale as f32).to_bits(), causal, direction },
         dtype: inputs[0].dtype,
-        tensors: shapes.map(Geometry::by_position).into(),
+        tensors: inputs[..3].iter().map(|x| in_place(x).unwrap_or_else(|| copied(x))).collect(),
     }
 }
 
@@ -51,9 +70,12 @@ pub fn run(
 ) -> Result<bool> {
     let scratch = attention.scratch;
     let mut tensors = Vec::new();
-    for input in inputs {
-        let stored = if input.shape.len() == 4 { exchanged(input) } else { input.clone() };
-        tensors.push(copy::packed(launcher, &stored, scratch)?);
+    for (position, input) in inputs.iter().enumerate() {
+        tensors.push(match input.shape.len() {
+            _ if position < 3 && in_place(input).is_some() => (input.clone(), None),
+            4 => copy::packed(launcher, &exchanged(input), scratch)?,
+            _ => copy::packed(launcher, input, scratch)?,
+        });
     }
     tensors.extend(outputs.iter().map(|output| (output.clone(), None)));
     if attention.direction == Direction::Backward {

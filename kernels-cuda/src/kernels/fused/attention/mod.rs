@@ -1,9 +1,11 @@
-//! Attention: by cuDNN where that takes it and has passed its trial, and else by the plain path.
+//! Attention: by cuDNN where that takes it and has passed its trial, else by tiles, else by the plain
+//! path.
 //!
-//! The two agree on `stats`, so either may go backward from the other's forward pass.
+//! All agree on `stats`, so any may go backward from another's forward pass.
 
 mod library;
 mod plain;
+mod tiled;
 mod trial;
 
 use cantus_runtime::op::Direction;
@@ -31,6 +33,10 @@ impl Attention {
             && launcher.can_solve(&library::problem(self, inputs))?
             && trial::passes(self, launcher, inputs)?
             && library::run(self, launcher, inputs, outputs)?;
-        if solved { Ok(()) } else { plain::run(self, launcher, inputs, outputs) }
+        match tiled::width(inputs) {
+            _ if solved => Ok(()),
+            Some(width) => tiled::run(self, launcher, width, inputs, outputs),
+            None => plain::run(self, launcher, inputs, outputs),
+        }
     }
 }

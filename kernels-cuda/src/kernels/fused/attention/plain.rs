@@ -10,7 +10,7 @@ use cantus_runtime::{Allocator, Buffer, Layout, Result};
 
 use super::Attention;
 use crate::kernels::fused::row::{ROW, Rows};
-use crate::kernels::kernel::{NUMBER, WARP_SHUFFLE};
+use crate::kernels::kernel::{NUMBER, PACK, WARP_SHUFFLE};
 use crate::kernels::strided::Strided;
 use crate::kernels::{copy, matmul};
 use crate::launcher::Launcher;
@@ -70,6 +70,7 @@ pub fn run(
     inputs: &[Strided],
     outputs: &[Strided],
 ) -> Result<()> {
+    const PARTS: &[&str] = &[NUMBER, WARP_SHUFFLE, PACK, ROW, include_str!("weights.cu")];
     let Attention { scale, causal, direction, scratch } = attention;
     let (queries, groups) = (inputs[0].shape[2], inputs[1].shape[1]);
     let mut products = Products { launcher, scratch, held: Vec::new() };
@@ -77,11 +78,12 @@ pub fn run(
     let k = products.factor(&inputs[1], groups)?;
     let v = products.factor(&inputs[2], groups)?;
     let weights = products.product(&q, &transposed(&k))?;
-    let rows = Rows::of(&weights);
-    let kernel = rows
-        .kernel("attention", &[NUMBER, WARP_SHUFFLE, ROW, include_str!("weights.cu")], direction)
-        .divisor(queries)
-        .words([causal.into(), scale.to_bits(), weights.address]);
+    let rows = Rows::of(&weights, []);
+    let kernel = rows.kernel("attention", PARTS, direction).divisor(queries).words([
+        causal.into(),
+        scale.to_bits(),
+        weights.address,
+    ]);
     if direction == Direction::Forward {
         kernel.words([outputs[1].address, 0]).launch_blocks(products.launcher, rows.blocks())?;
         return products.product_into(&weights, &v, &outputs[0]);

@@ -16,8 +16,10 @@ KERNEL kernel(const Params p) {
     FOR_EACH_ROW(row, p.rows) {
         const u64 later = (p.queries.quotient(row.index) + 1) * p.queries.value - 1 - row.index;
         const i64 visible = p.causal ? row.len - i64(later) : row.len;
-        const auto scores = [&](i64 at) {
-            Values x = row.read(p.products, at);
+        const Share products = row.share(p.products);
+        const Share of_weights = BACKWARD ? row.share(p.gradients) : products;
+        const auto scores = [&](At at) {
+            Values x = products(at);
             FOR_EACH_ELEMENT(i) {
                 x.at[i] = u64(at + i) < u64(visible) ? x.at[i] * scale : minus_infinity();
             }
@@ -29,15 +31,15 @@ KERNEL kernel(const Params p) {
         // A query that sees no key gets zeros.
         if (powers.total == 0) powers = {0, 1};
         const W share = 1 / powers.total;
-        const auto weights = [&](i64 at) {
+        const auto weights = [&](At at) {
             Values x = scores(at);
             FOR_EACH_ELEMENT(i) x.at[i] = exp(x.at[i] - powers.peak) * share;
             return x;
         };
         W mean = 0;
         if constexpr (BACKWARD) {
-            mean = row.sum([&](i64 at) {
-                const Values gradient = row.read(p.gradients, at);
+            mean = row.sum([&](At at) {
+                const Values gradient = of_weights(at);
                 Values x = weights(at);
                 FOR_EACH_ELEMENT(i) x.at[i] *= gradient.at[i];
                 return x;
@@ -47,7 +49,7 @@ KERNEL kernel(const Params p) {
             const Values weight = weights(at);
             row.write(p.products, at, weight);
             if constexpr (BACKWARD) {
-                Values gradient = row.read(p.gradients, at);
+                Values gradient = of_weights(at);
                 FOR_EACH_ELEMENT(i) gradient.at[i] = weight.at[i] * (gradient.at[i] - mean) * scale;
                 row.write(p.gradients, at, gradient);
             }

@@ -1,0 +1,113 @@
+//! Sums down the columns of a matrix, as the gradient of a bias does. Each thread reads whole packs.
+//!
+//! A tall matrix is cut into parts, whose sums an ordinary reduction adds up.
+
+use cantus_runtime::{Allocator, Buffer, DType, Result};
+
+use super::kernel::{Kernel, NUMBER, PACK, RESIDENT_BLOCKS, THREADS, WARP_SHUFFLE};
+use super::reduce::Partials;
+use super::strided::Strided;
+use super::walk::{VECTOR_BYTES, Walk};
+use crate::launcher::Launcher;
+
+pub const COLUMNS: &str = include_str!("columns.cuh");
+
+/// The packs of a row that a block takes, which make a cache line.
+const SPAN: usize = 8;
+const TEAM: usize = THREADS / SPAN;
+
+/// Parts are made to fill the GPU only while each thread keeps this many loads, and always before it
+/// has more than the most.
+const FEWEST_LOADS: usize = 16;
+const MOST_LOADS: usize = 512;
+
+/// How a matrix is dealt to blocks, as `columns.cuh` expects.
+pub struct Columns {
+    rows: usize,
+    len: usize,
+    dtype: DType,
+    groups: usize,
+    part_rows: usize,
+}
+
+impl Columns {
+    pub fn new(rows: usize, len: usize, dtype: DType) -> Self {
+        let groups = (len * dtype.size()).div_ceil(SPAN * VECTOR_BYTES);
+        let parts = (RESIDENT_BLOCKS / groups).min(rows / (TEAM * FEWEST_LOADS)).max(1);
+        let part_rows = rows.div_ceil(parts).next_multiple_of(TEAM).min(TEAM * MOST_LOADS);
+        Self { rows, len, dtype, groups, part_rows }
+    }
+
+    fn parts(&self) -> usize {
+        self.rows.div_ceil(self.part_rows)
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.groups * self.parts()
+    }
+
+    /// A kernel whose `Params` start with the matrix.
+    pub fn kernel(
+        &self,
+        name: &'static str,
+        parts: &'static [&'static str],
+        aligned: bool,
+    ) -> Kernel {
+        Kernel::new(name, parts)
+            .dtype("T", self.dtype)
+            .constant("ALIGNED", aligned.into())
+            .constant("SPAN", SPAN)
+            .counts([self.rows, self.len, self.part_rows, self.blocks()])
+            .divisor(self.groups)
+    }
+
+    /// Room for the sums of the parts, if there are several.
+    pub fn partials(&self, scratch: &'static Allocator) -> Result<Option<Buffer>> {
+        let bytes = self.parts() * self.len * self.dtype.widened().size();
+        (self.parts() > 1).then(|| scratch.allocate(bytes)).transpose()
+    }
+
+    /// Adds those up.
+    pub fn finish(
+        &self,
+        launcher: &mut dyn Launcher,
+        partials: Option<&Buffer>,
+        output: &Strided,
+        scratch: &'static Allocator,
+    ) -> Result<()> {
+        let Some(buffer) = partials else { return Ok(()) };
+        let partials = Partials { parts: self.parts(), interleaved: false };
+        partials.sum(launcher, buffer.address() as u64, output, scratch)
+    }
+}
+
+/// Whether a sum of `input` is one of aligned columns of floats, at least a cache line of them.
+pub fn suits(input: &Strided, kept: &Walk, reduced: &Walk) -> bool {
+    let ([columns], [rows]) = (&kept.axes[..], &reduced.axes[..]) else { return false };
+    let bytes = columns.len * input.size();
+    input.dtype.is_float()
+        && kept.has_aligned_rows(0, input, VECTOR_BYTES)
+        && rows.steps[0] % VECTOR_BYTES as isize == 0
+        && bytes.is_multiple_of(VECTOR_BYTES)
+        && bytes >= SPAN * VECTOR_BYTES
+        && rows.len >= TEAM
+}
+
+pub fn sum(
+    launcher: &mut dyn Launcher,
+    input: &Strided,
+    reduced: &Walk,
+    output: &Strided,
+    scratch: &'static Allocator,
+) -> Result<()> {
+    const PARTS: &[&str] = &[NUMBER, WARP_SHUFFLE, PACK, COLUMNS, include_str!("columns.cu")];
+    let matrix = Columns::new(reduced.len(), output.len(), input.dtype);
+    let partials = matrix.partials(scratch)?;
+    matrix
+        .kernel("columns", PARTS, true)
+        .words([input.address])
+        .steps([reduced.inner().steps[0]])
+        .words([output.address, partials.as_ref().map_or(0, |buffer| buffer.address() as u64)])
+        .launch_blocks(launcher, matrix.blocks())?;
+    matrix.finish(launcher, partials.as_ref(), output, scratch)
+}

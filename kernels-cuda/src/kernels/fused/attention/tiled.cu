@@ -1,0 +1,261 @@
+// Attention that holds one tile of scores at a time, in `f32`.
+//
+// A block owns `TILE` queries and passes over the keys. Going backward other blocks also own `TILE`
+// keys and pass over the queries, so that every sum has one writer and one order. A thread has four
+// rows of a tile, and every sixteenth column.
+
+constexpr int TILE = 64, SIDE = 16, OWN = TILE / SIDE;
+// The features that are multiplied at once, for scores and for weighted sums.
+constexpr int DEPTH = 32, BREADTH = WIDEST < 64 ? WIDEST : 64, SPAN = BREADTH / SIDE;
+// Rows in shared memory are this much longer, which spreads them over the banks.
+constexpr int PAD = 4;
+
+using Four = Pack<f32, 4>;
+
+struct Heads {
+    char* address;
+    i64 batch_step, head_step, step;
+};
+
+struct Params {
+    u64 heads, per_group, queries, keys, width, values, causal;
+    f64 scale;
+    // The tasks that own queries come first.
+    u64 query_tasks, tasks;
+    f32* stats;
+    Heads q, k, v, y, dy, dq, dk, dv;
+};
+
+// Up to `TILE` positions of one head.
+struct Matrix {
+    char* address;
+    i64 step;
+    int rows, width;
+
+    INLINE T* row(int i) const { return (T*)(address + i * step); }
+    INLINE f32 at(int i, int j) const { return i < rows && j < width ? widen(row(i)[j]) : 0.0f; }
+};
+
+// `count` positions of a head, from `first` on.
+struct Place {
+    u64 sample, head;
+    i64 first, count;
+
+    INLINE Matrix of(const Heads& x, u64 width) const {
+        char* start = x.address + i64(sample) * x.batch_step + i64(head) * x.head_step + first * x.step;
+        return {start, x.step, int(least<i64>(TILE, count - first)), int(width)};
+    }
+};
+
+struct Tile { f32 at[OWN][OWN]; };
+struct Sums { f32 at[OWN][WIDEST / SIDE]; };
+
+#define FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+
+INLINE f32 infinity() { return __uint_as_float(0x7f800000u); }
+INLINE int own_row(int i) { return threadIdx.x / SIDE * OWN + i; }
+INLINE int own_column(int j) { return threadIdx.x % SIDE + j * SIDE; }
+INLINE int own_feature(int j) { return j / SPAN * BREADTH + threadIdx.x % SIDE * SPAN + j % SPAN; }
+
+INLINE f32* staged() {
+    __shared__ Four room[2 * TILE * (DEPTH + PAD) / 4];
+    return (f32*)room;
+}
+
+template <int N> INLINE void stage(f32* room, const Matrix& x, int first) {
+    FOR(round, TILE * N / THREADS) {
+        const int i = threadIdx.x / N + round * (THREADS / N), j = threadIdx.x % N;
+        room[i * (N + PAD) + j] = x.at(i, first + j);
+    }
+}
+
+template <int N> INLINE Pack<f32, N> neighbours(const f32* start) {
+    return load<Pack<f32, N>>((const char*)start);
+}
+
+// The products of each row of `a` with each row of `b`. Exchanging them changes no bit.
+INLINE Tile products(const Matrix& a, const Matrix& b) {
+    f32 *left = staged(), *right = left + TILE * (DEPTH + PAD);
+    Tile tile = {};
+    for (int first = 0; first < a.width; first += DEPTH) {
+        __syncthreads();
+        stage<DEPTH>(left, a, first);
+        stage<DEPTH>(right, b, first);
+        __syncthreads();
+#pragma unroll 2
+        for (int d = 0; d < DEPTH; d += 4) {
+            Four x[OWN], y[OWN];
+            FOR(i, OWN) x[i] = neighbours<4>(left + own_row(i) * (DEPTH + PAD) + d);
+            FOR(j, OWN) y[j] = neighbours<4>(right + own_column(j) * (DEPTH + PAD) + d);
+            FOR(i, OWN) FOR(j, OWN) FOR(e, 4) tile.at[i][j] = fmaf(x[i].at[e], y[j].at[e], tile.at[i][j]);
+        }
+    }
+    return tile;
+}
+
+// `sums += weights · x`. The tile's share is summed apart, which keeps a long sum accurate.
+INLINE void add_weighted(Sums& sums, const Tile& weights, const Matrix& x) {
+    __shared__ Four room[TILE * (TILE + PAD) / 4];
+    f32 *left = (f32*)room, *right = staged();
+    __syncthreads();
+    FOR(i, OWN) FOR(j, OWN) left[own_row(i) * (TILE + PAD) + own_column(j)] = weights.at[i][j];
+    FOR(part, WIDEST / BREADTH) {
+        if (part > 0) __syncthreads();
+        stage<BREADTH>(right, x, part * BREADTH);
+        __syncthreads();
+        f32 share[OWN][SPAN] = {};
+#pragma unroll 2
+        for (int k = 0; k < TILE; k += 4) {
+            Four w[OWN];
+            FOR(i, OWN) w[i] = neighbours<4>(left + own_row(i) * (TILE + PAD) + k);
+            FOR(e, 4) {
+                const auto y = neighbours<SPAN>(right + (k + e) * (BREADTH + PAD) + own_feature(0));
+                FOR(i, OWN) FOR(j, SPAN) share[i][j] = fmaf(w[i].at[e], y.at[j], share[i][j]);
+            }
+        }
+        FOR(i, OWN) FOR(j, SPAN) sums.at[i][part * SPAN + j] += share[i][j];
+    }
+}
+
+INLINE void put(const Matrix& x, const Sums& sums) {
+    FOR(i, OWN) FOR(j, WIDEST / SIDE) {
+        if (own_row(i) < x.rows && own_feature(j) < x.width) {
+            x.row(own_row(i))[own_feature(j)] = cast<T>(sums.at[i][j]);
+        }
+    }
+}
+
+// Over the threads that share a row.
+template <bool LARGEST> INLINE f32 across(f32 value) {
+    FOR(level, 4) {
+        const f32 other = shuffle(value, threadIdx.x ^ 1 << level);
+        value = LARGEST ? fmax(value, other) : value + other;
+    }
+    return value;
+}
+
+// One past the last key that a query sees.
+INLINE i64 horizon(const Params& p, i64 query) {
+    return p.causal ? least<i64>(p.keys, query + 1 + i64(p.keys - p.queries)) : i64(p.keys);
+}
+
+INLINE f32* stats_of(const Params& p, const Place& queries) {
+    return p.stats + (queries.sample * p.heads + queries.head) * p.queries + queries.first;
+}
+
+INLINE Place first_keys(const Params& p, const Place& queries) {
+    return {queries.sample, queries.head / p.per_group, 0, i64(p.keys)};
+}
+
+INLINE void forward(const Params& p, const Place& queries) {
+    const Matrix q = queries.of(p.q, p.width);
+    Sums sums = {};
+    f32 peaks[OWN], totals[OWN] = {};
+    FOR(i, OWN) peaks[i] = -infinity();
+    const i64 end = horizon(p, queries.first + TILE - 1);
+    for (Place keys = first_keys(p, queries); keys.first < end; keys.first += TILE) {
+        Tile tile = products(q, keys.of(p.k, p.width));
+        FOR(i, OWN) {
+            const i64 seen = horizon(p, queries.first + own_row(i)) - keys.first;
+            f32 peak = peaks[i], part = 0;
+            FOR(j, OWN) {
+                tile.at[i][j] = own_column(j) < seen ? tile.at[i][j] * f32(p.scale) : -infinity();
+                peak = fmax(peak, tile.at[i][j]);
+            }
+            peak = across<true>(peak);
+            const f32 shift = peak == -infinity() ? 0 : peak, kept = exp(peaks[i] - shift);
+            FOR(j, OWN) part += tile.at[i][j] = exp(tile.at[i][j] - shift);
+            FOR(j, WIDEST / SIDE) sums.at[i][j] *= kept;
+            totals[i] = totals[i] * kept + part;
+            peaks[i] = peak;
+        }
+        add_weighted(sums, tile, keys.of(p.v, p.values));
+    }
+    FOR(i, OWN) {
+        const f32 total = across<false>(totals[i]);
+        if (own_column(0) == 0 && own_row(i) < q.rows) {
+            stats_of(p, queries)[own_row(i)] = peaks[i] + log(total);
+        }
+        // A query that sees no key gets zeros.
+        FOR(j, WIDEST / SIDE) sums.at[i][j] /= total == 0 ? 1 : total;
+    }
+    put(queries.of(p.y, p.values), sums);
+}
+
+// Of one query: `log Σ exp` of its scores, and the weighted mean of the gradients of its weights.
+struct Summary { f32 log_total, mean; };
+
+// Those of a tile of queries. They can be read after the next barrier.
+INLINE const Summary* summaries(const Params& p, const Place& queries) {
+    __shared__ Summary all[TILE];
+    const Matrix y = queries.of(p.y, p.values), dy = queries.of(p.dy, p.values);
+    __syncthreads();
+    FOR(i, OWN) {
+        const int row = own_row(i);
+        f32 mean = 0;
+        FOR(j, WIDEST / SIDE) mean = fmaf(y.at(row, own_column(j)), dy.at(row, own_column(j)), mean);
+        mean = across<false>(mean);
+        const f32 log_total = row < y.rows ? stats_of(p, queries)[row] : 0;
+        if (own_column(0) == 0) all[row] = {log_total == -infinity() ? 0 : log_total, mean};
+    }
+    return all;
+}
+
+// Turns a product of a query and a key into its weight, and the weight's gradient into the product's.
+INLINE void differentiate(const Params& p, bool seen, Summary query, f32& product, f32& gradient) {
+    product = seen ? exp(product * f32(p.scale) - query.log_total) : 0;
+    gradient = seen ? product * (gradient - query.mean) * f32(p.scale) : 0;
+}
+
+INLINE void backward_to_queries(const Params& p, const Place& queries) {
+    const Matrix q = queries.of(p.q, p.width), dy = queries.of(p.dy, p.values);
+    const Summary* summary = summaries(p, queries);
+    Sums dq = {};
+    const i64 end = horizon(p, queries.first + TILE - 1);
+    for (Place keys = first_keys(p, queries); keys.first < end; keys.first += TILE) {
+        const Matrix k = keys.of(p.k, p.width);
+        Tile weights = products(q, k), gradients = products(dy, keys.of(p.v, p.values));
+        FOR(i, OWN) FOR(j, OWN) {
+            const bool seen = keys.first + own_column(j) < horizon(p, queries.first + own_row(i));
+            differentiate(p, seen, summary[own_row(i)], weights.at[i][j], gradients.at[i][j]);
+        }
+        add_weighted(dq, gradients, k);
+    }
+    put(queries.of(p.dq, p.width), dq);
+}
+
+INLINE void backward_to_keys(const Params& p, const Place& keys) {
+    const Matrix k = keys.of(p.k, p.width), v = keys.of(p.v, p.values);
+    Sums dk = {}, dv = {};
+    const i64 earliest = p.causal ? keys.first - i64(p.keys - p.queries) : 0;
+    for (u64 head = keys.head * p.per_group; head < (keys.head + 1) * p.per_group; head++) {
+        Place queries = {keys.sample, head, earliest < 0 ? 0 : earliest, i64(p.queries)};
+        for (; queries.first < queries.count; queries.first += TILE) {
+            const Matrix q = queries.of(p.q, p.width), dy = queries.of(p.dy, p.values);
+            const Summary* summary = summaries(p, queries);
+            Tile weights = products(k, q), gradients = products(v, dy);
+            FOR(i, OWN) FOR(j, OWN) {
+                const int query = own_column(j);
+                const bool seen = query < q.rows && keys.first + own_row(i) < horizon(p, queries.first + query);
+                differentiate(p, seen, summary[query], weights.at[i][j], gradients.at[i][j]);
+            }
+            add_weighted(dv, weights, dy);
+            add_weighted(dk, gradients, q);
+        }
+    }
+    put(keys.of(p.dk, p.width), dk);
+    put(keys.of(p.dv, p.values), dv);
+}
+
+INLINE Place place_of(u64 task, u64 heads, u64 positions) {
+    const u64 tiles = (positions + TILE - 1) / TILE, head = task / tiles;
+    return {head / heads, head % heads, i64(task % tiles * TILE), i64(positions)};
+}
+
+KERNEL kernel(const Params p) {
+    FOR_EACH_BLOCK(task, p.tasks) {
+        if constexpr (!BACKWARD) forward(p, place_of(task, p.heads, p.queries));
+        else if (task < p.query_tasks) backward_to_queries(p, place_of(task, p.heads, p.queries));
+        else backward_to_keys(p, place_of(task - p.query_tasks, p.heads / p.per_group, p.keys));
+    }
+}

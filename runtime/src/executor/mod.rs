@@ -1,0 +1,200 @@
+//! What the actor does with a ready job: find it memory, call the back end, publish the result.
+//!
+//! Inputs are dropped before an output is published, so whoever sees the output also sees their
+//! memory freed. Whatever crosses the edge of a device that finishes late is held until a fence.
+
+mod flight;
+mod launch;
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::task::Waker;
+
+use crate::chain::Chain;
+use crate::job::{BufferPromise, Job, Task};
+use crate::op::Fill;
+use crate::sched::{Job as _, Worker};
+use crate::trace::{self, Work};
+use crate::{Array, Arrays, Backend, Buffer, Call, Device, Error, Op, Result, error, waiting};
+use flight::InFlight;
+use launch::Route;
+
+pub(crate) struct Executor {
+    pub device: Device,
+    backend: Box<dyn Backend>,
+    /// Whether the back end may finish late, so that buffers may carry checks.
+    late: bool,
+    in_flight: VecDeque<InFlight>,
+    /// Jobs run since the last fence.
+    unfenced: usize,
+    /// Finished jobs that the actor has not been told of.
+    finished: usize,
+    lost: Option<Error>,
+}
+
+impl Worker<Job> for Executor {
+    fn run(&mut self, job: Job) {
+        if trace::is_on() { self.execute_traced(job) } else { self.execute(job) }
+    }
+
+    #[inline]
+    fn pairs(&self, job: &Job, next: &Job) -> bool {
+        !self.late && self.lost.is_none() && Chain::follows(job, next)
+    }
+
+    fn run_pair(&mut self, job: Job, next: Job) {
+        let open = trace::is_on().then(|| Work::begin_jobs(&[&job, &next], self.device)).flatten();
+        match Chain::run_after(self, job, next) {
+            None => {
+                self.unfenced += 2;
+                if let Some(open) = open {
+                    open.end(Some(self.device));
+                }
+            }
+            Some(apart) => (*apart).into_iter().for_each(|job| self.run(job)),
+        }
+    }
+
+    #[inline]
+    fn linger(&mut self, has_mail: &dyn Fn() -> bool) -> bool {
+        self.late && self.watch(has_mail)
+    }
+
+    fn poll_finished(&mut self, waker: &Waker) -> usize {
+        if self.unfenced > 0 {
+            self.fence(Arrays::new(), None);
+        }
+        self.retire(|fence| fence.0.poll(waker).map(Clone::clone));
+        std::mem::take(&mut self.finished)
+    }
+
+    fn bytes_in_use(&self) -> usize {
+        self.device.allocator().stats().in_use
+    }
+}
+
+impl Executor {
+    pub fn new(device: Device, backend: Box<dyn Backend>) -> Self {
+        let (late, in_flight) = (!device.is_host(), VecDeque::new());
+        Self { device, backend, late, in_flight, unfenced: 0, finished: 0, lost: None }
+    }
+
+    fn execute(&mut self, job: Job) {
+        if let Some(error) = &self.lost {
+            job.fail(error.clone());
+            self.unfenced += 1;
+            return;
+        }
+        let Job { task, mut inputs, call } = job;
+        let mut withheld = None;
+        let reads_outside = matches!(task, Task::Upload(_) | Task::Download(_) | Task::Fetch(_));
+        match task {
+            Task::Compute(op, output) => {
+                let result = self.compute(&op, &mut inputs, &output, call);
+                let result = result.map_err(|error| self.blame(error, call, &inputs));
+                inputs.clear();
+                withheld = self.publish(output.promise, result);
+            }
+            Task::Fused(launch) => {
+                let result = self.compute_fused(&launch, &inputs, call);
+                let result = result.map_err(|error| self.blame(error, call, &inputs));
+                inputs.clear();
+                let promises = launch.outputs.into_iter().map(|output| output.promise);
+                match result {
+                    Ok(buffers) => {
+                        let mut results = promises.zip(buffers.into_iter().map(Ok));
+                        withheld = results.next().and_then(|(first, y)| self.publish(first, y));
+                        results.for_each(|(promise, result)| promise.fill(result));
+                    }
+                    Err(error) => promises.for_each(|promise| promise.fill(Err(error.clone()))),
+                }
+            }
+            Task::Chain(chain) => chain.run(self, std::mem::take(&mut inputs), call),
+            Task::Adopt(data, output) => {
+                let result = self.device.host_allocator().adopt(data);
+                output.promise.fill(result.map_err(|error| self.blame(error, call, &[])));
+            }
+            Task::Upload(output) => {
+                let result = self.cross(&inputs[0], &output, Route::Upload);
+                let result = result.map_err(|error| self.blame(error, call, &inputs));
+                if self.device.is_host() {
+                    inputs.clear();
+                }
+                output.promise.fill(result);
+            }
+            Task::Download(output) => match self.cross(&inputs[0], &output, Route::Download) {
+                Ok(buffer) => withheld = Some((output.promise, buffer)),
+                Err(error) => output.promise.fill(Err(self.blame(error, call, &inputs))),
+            },
+            Task::Lend(output) => match Buffer::pass_on(inputs.remove(0).slot) {
+                Ok(buffer) => withheld = Some((output.promise, buffer)),
+                Err(error) => output.promise.fill(Err(error)),
+            },
+            Task::Fetch(output) => {
+                let result = self.cross(&inputs[0], &output, Route::Fetch);
+                output.promise.fill(result.map_err(|error| self.blame(error, call, &inputs)));
+            }
+            Task::Renew(output) => {
+                let result = Buffer::pass_on(inputs.remove(0).slot).or_else(|_| {
+                    let shape = output.layout.shape().into();
+                    let zeros = Op::Fill(Fill::Constant(0.into()), shape, output.dtype);
+                    self.compute(&zeros, &mut [], &output, call)
+                });
+                output.promise.fill(result.map_err(|error| self.blame(error, call, &[])));
+            }
+            Task::Prepare(prepare) => prepare.run(self, std::mem::take(&mut inputs), call),
+            Task::Apply(apply) => apply.run(self, std::mem::take(&mut inputs), call),
+            Task::Barrier(promise) => withheld = Some((promise, Buffer::empty())),
+        }
+        self.unfenced += 1;
+        if reads_outside || withheld.is_some() {
+            self.fence(inputs, withheld);
+        }
+    }
+
+    /// Fills `promise`, or under `CANTUS_SYNC` gives it back, to be withheld until the device is done.
+    #[inline]
+    fn publish(
+        &self,
+        promise: BufferPromise,
+        result: Result<Buffer>,
+    ) -> Option<(BufferPromise, Buffer)> {
+        match result {
+            Ok(buffer) if self.late && waiting::is_synchronous() => return Some((promise, buffer)),
+            result => promise.fill(result),
+        }
+        None
+    }
+
+    #[cold]
+    fn execute_traced(&mut self, job: Job) {
+        let open = self.lost.is_none().then(|| Work::begin_jobs(&[&job], self.device));
+        let Some(open) = open.flatten() else { return self.execute(job) };
+        let reaches_backend = !matches!(job.task, Task::Adopt(..));
+        if reaches_backend {
+            self.backend.start_timing();
+        }
+        self.execute(job);
+        let timed = open.end(Some(self.device));
+        if reaches_backend {
+            self.backend.stop_timing(timed);
+        }
+    }
+
+    /// Calls the back end, turning a panic into an error.
+    pub fn call(&mut self, kernel: impl FnOnce(&mut dyn Backend) -> Result<()>) -> Result<()> {
+        catch_unwind(AssertUnwindSafe(|| kernel(&mut *self.backend)))
+            .unwrap_or_else(|panic| Err(panicked(&*panic)))
+    }
+
+    pub fn blame(&self, error: Error, call: Call, inputs: &[Array]) -> Error {
+        error.during(call, inputs.iter().map(Array::describe), Some(self.device))
+    }
+}
+
+pub(crate) fn panicked(panic: &(dyn Any + Send)) -> Error {
+    let owned = panic.downcast_ref::<String>().map(String::as_str);
+    let text = owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    error!(Kernel, "a kernel panicked: {text}")
+}
