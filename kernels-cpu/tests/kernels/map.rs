@@ -177,7 +177,7 @@ impl Backend for Counting {
         Ok(())
     }
 
-    fn update(&mut self, _: &Program, _: &[Operand], _: Option<Operand>) -> Result<()> {
+    fn update_all(&mut self, _: &Program, _: &[Vec<Operand>], _: Option<Operand>) -> Result<()> {
         unreachable!()
     }
 
