@@ -157,15 +157,6 @@ impl Backend for Tap {
         self.inner.take_check()
     }
 
-    fn update(
-        &mut self,
-        program: &Program,
-        operands: &[Operand],
-        condition: Option<Operand>,
-    ) -> Result<()> {
-        self.update_all(program, &[operands.to_vec()], condition)
-    }
-
     fn update_all(
         &mut self,
         program: &Program,
@@ -195,6 +186,10 @@ impl Backend for Tap {
     fn stop_timing(&mut self, timed: Timed) {
         self.listener.job_ends();
         self.inner.stop_timing(timed);
+    }
+
+    fn poll(&mut self) {
+        self.inner.poll();
     }
 
     fn fence(&mut self) -> Option<Fence> {
