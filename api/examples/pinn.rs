@@ -9,6 +9,7 @@ mod flags;
 mod timeline;
 
 use std::error::Error;
+use std::process::ExitCode;
 
 use cantus::prelude::*;
 use clap::Parser;
@@ -106,11 +107,10 @@ fn max_error(spring: &Spring, device: &Device) -> Result<f32> {
     no_grad(|| (spring.position(&t) - exact_position(&t)).abs().amax([0, 1])).item()
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
-    let options = Options::parse();
+fn run(options: &Options) -> Result<(), Box<dyn Error>> {
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} steps  {msg}")?;
     let bar = ProgressBar::new(options.steps.into()).with_style(style);
-    let training = || train(&options, &bar).inspect(|_| bar.finish_and_clear());
+    let training = || train(options, &bar).inspect(|_| bar.finish_and_clear());
     let spring = options.timeline.record(training)?;
 
     let t = times(13, &options.device);
@@ -122,6 +122,16 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     println!("max error: {:.4}", max_error(&spring, &options.device)?);
     Ok(())
+}
+
+fn main() -> ExitCode {
+    match run(&Options::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
 }
 
 #[cfg(test)]

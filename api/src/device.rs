@@ -25,6 +25,8 @@ static OPEN: LazyLock<DashMap<Name, runtime::Device>> = LazyLock::new(DashMap::n
 /// Names are `"cpu:N"`, `"cuda:N"` and `"meta"`. `"cuda:N/1"`, `"cuda:N/2"` and so on are further
 /// devices on GPU `N`, each with its own streams and allocator.
 ///
+/// Its hash never changes, so it is a sound key of a map, though clippy's `mutable_key_type` objects.
+///
 /// ```
 /// # use cantus::prelude::*;
 /// let device: Device = "cpu:1".parse()?;

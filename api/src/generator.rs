@@ -87,3 +87,13 @@ impl Stateful for Generator {
 pub fn manual_seed(seed: u64) {
     GLOBAL.set_state([seed, 0]);
 }
+
+/// Output `count` of the SplitMix64 generator with the seed `key`. Close keys land far apart.
+///
+/// Saved runs depend on its values.
+pub(crate) fn split_mix(key: u64, count: u64) -> u64 {
+    let z = key.wrapping_add(count.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ (z >> 31)
+}

@@ -28,6 +28,25 @@
 //!
 //! Start with [`Tensor`]. Names and results follow PyTorch. Ops neither panic nor return `Result`: one
 //! that cannot run gives a failed tensor, and whatever looks at that tensor returns the [`Error`].
+//!
+//! | For | See |
+//! |---|---|
+//! | Ops, and the settings of their `_with` forms | [`Tensor`], [`options`] |
+//! | Where they run | [`Device`] |
+//! | Models | [`Module`](trait@Module), [`Param`], the layers of [`nn`] |
+//! | Training | [`Tensor::backward`], [`Gradients`], [`optim`], [`data`] |
+//! | Higher derivatives, `vmap`, `no_grad` and mixed precision | [`transform`] |
+//! | An op of your own | [`CustomOp`], [`Tensor::kernel`] |
+//! | Weights and checkpoints | [`io`] |
+//! | Several devices or machines | [`DataParallel`], [`parallel`] |
+//! | Where the time goes | [`Trace`] |
+//!
+//! # Features
+//!
+//! Neither changes the API.
+//!
+//! - `cuda`, on by default: NVIDIA GPUs. It needs nothing to build, and finds its libraries at run time.
+//! - `mpi`: a [`World`] of several processes. It needs an MPI and libclang to build.
 
 #![forbid(unsafe_code)]
 #![warn(missing_debug_implementations)]
@@ -41,6 +60,7 @@ mod example;
 pub mod args;
 pub mod data;
 mod device;
+mod forward;
 mod generator;
 mod gpu;
 mod gradients;
@@ -63,9 +83,10 @@ pub use cantus_runtime::{
     Scalar, bf16, c64, c128, f16,
 };
 pub use device::{Device, Permit, gpu_libraries, set_threads, threads};
+pub use forward::Forward;
 pub use generator::{Generator, manual_seed};
 pub use gradients::{GradId, GradNorm, Gradients, HasGrad};
-pub use module::{Forward, Module};
+pub use module::Module;
 pub use parallel::{DataParallel, World};
 pub use param::Param;
 pub use tensor::{CustomOp, Tensor};
@@ -85,16 +106,24 @@ pub use trace::Trace;
 struct Guides;
 
 /// All that a typical program needs: `use cantus::prelude::*;`.
+///
+/// It leaves out [`io`] and [`Error`], whose names the standard library has too.
 pub mod prelude {
+    #[doc(no_inline)]
     pub use crate::args::{Ellipsis, NewAxis, keep, span};
+    #[doc(no_inline)]
     pub use crate::data::{self, Dataset};
+    #[doc(no_inline)]
     pub use crate::optim::Optimizer;
+    #[doc(no_inline)]
     pub use crate::options::*;
+    #[doc(no_inline)]
     pub use crate::transform::{
         autocast, autocast_async, checkpoint, grad, grad_at, gradcheck, gradcheck_with, hessian,
         hvp, jacobian, jacobian_forward, jvp, no_grad, no_grad_async, value_and_grad,
         value_and_grad_at, vjp, vmap, vmap_at, vmap_with,
     };
+    #[doc(no_inline)]
     pub use crate::{
         DType, DataParallel, Device, Forward, Generator, Gradients, Module, Param, Result, Tensor,
         Trace, World, manual_seed, nn, optim,

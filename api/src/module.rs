@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use cantus_runtime::ensure;
 
 use crate::nn::Summary;
-use crate::tensor::{composed, serve};
-use crate::{DType, Device, Generator, Param, Result, Tensor};
+use crate::tensor::serve;
+use crate::{DType, Device, Generator, Param, Result};
 
 /// Something that holds [`Param`]s. Derive it.
 ///
@@ -142,25 +142,6 @@ pub(crate) fn replace(
         }
     });
     Ok(())
-}
-
-/// A layer, or any function, from one tensor to another. See [`Tensor::apply`].
-pub trait Forward {
-    /// Its output for `x`.
-    #[track_caller]
-    fn forward(&self, x: &Tensor) -> Tensor;
-}
-
-impl<F: Fn(&Tensor) -> Tensor> Forward for F {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        // An op that is passed by name, like `Tensor::relu`, cannot see the line that calls it through
-        // `Fn`, so it is served from here. The ops of other functions have lines of their own.
-        let path = std::any::type_name::<F>().strip_prefix("cantus::tensor::");
-        match path.and_then(|path| path.rsplit_once("::")) {
-            Some((_, name)) => composed(name, [x], |_| Ok(self(x))),
-            None => self(x),
-        }
-    }
 }
 
 impl Module for Param {

@@ -53,7 +53,7 @@ def main() -> int:
     for line in sorted(gone | new):
         print("-" if line in gone else "+", line)
     if gone or any(is_new_demand(line, recorded) for line in new):
-        print("BREAK: programs may depend on what is marked -, or lack a flag that is now required.")
+        print("BREAK: programs may depend on what is marked -, or lack a newly required flag.")
         print(f"Undo it. If no program can tell, mend those lines in {RECORD.name} and say why.")
         return 2
     if options.write:

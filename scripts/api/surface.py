@@ -15,8 +15,8 @@ PUBLIC_DEPENDENCIES = ["half", "num_complex"]
 AUTO_TRAITS = ["Send", "Sync", "Unpin"]
 # The compiler implements these, and no stable program can name them.
 UNSTABLE_TRAITS = ["StructuralPartialEq", "TrivialClone"]
-STD_PRELUDE = """AsRef Box Clone Copy Default Eq Fn FnMut FnOnce From Future Into IntoIterator Iterator
-Option Ord PartialEq PartialOrd Send Sized String Sync Unpin Vec""".split()
+STD_PRELUDE = """AsRef Box Clone Copy Default Eq Fn FnMut FnOnce From Future Into IntoIterator
+Iterator Option Ord PartialEq PartialOrd Send Sized String Sync Unpin Vec""".split()
 # Marks a name that users cannot write.
 PRIVATE = "¿"
 

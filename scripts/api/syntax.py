@@ -82,7 +82,7 @@ class Syntax:
         def bound(node: Json) -> str:
             kind, inner = tagged(node)
             if kind == "trait_bound":
-                return "?" * (inner["modifier"] == "maybe") + self.path(inner["trait"])
+                return ("?" if inner["modifier"] == "maybe" else "") + self.path(inner["trait"])
             if kind == "use":
                 return f"use<{', '.join(tagged(each)[1] for each in inner)}>"
             return str(inner)
@@ -108,9 +108,11 @@ class Syntax:
             kind, inner = tagged(node)
             if kind != "bound_predicate":
                 raise unknown(kind)
-            return f"{self.type(inner['type'])}: {self.bounds(inner['bounds'])}"
+            # The compiler lists those of `Send` and `Sync` in the order of private fields.
+            bounds = sorted(self.bounds([bound]) for bound in inner["bounds"])
+            return f"{self.type(inner['type'])}: {' + '.join(bounds)}"
 
-        return listed(" where ", map(predicate, generics["where_predicates"]))
+        return listed(" where ", sorted(map(predicate, generics["where_predicates"])))
 
     def function(self, node: Json) -> str:
         """Without the names of its arguments, on which no caller depends."""

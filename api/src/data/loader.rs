@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 
 use super::order::Order;
 use super::{Batches, Dataset};
+use crate::io::saved::Saved;
 use crate::io::{Restore, State, Stateful};
-use crate::optim::saved::Saved;
 use crate::tensor::serve;
 use crate::{Device, Result, Tensor};
 

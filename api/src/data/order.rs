@@ -7,6 +7,7 @@ use std::ops::Range;
 use cantus_runtime::ensure;
 
 use super::Position;
+use crate::generator::split_mix;
 use crate::{Generator, Result};
 
 /// In a batch, whose list of indices is in no device's memory.
@@ -30,13 +31,13 @@ impl Selection {
 
     /// A new generator for the batch as a whole. It differs by seed, epoch, batch and rank.
     pub fn generator(&self) -> Generator {
-        Generator::new(mix(mix(self.key, 1), self.start as u64))
+        Generator::new(split_mix(split_mix(self.key, 1), self.start as u64))
     }
 
     /// A new generator for the example with this index. It differs by seed, epoch and index, so it is
     /// the same with any batch size and any number of ranks.
     pub fn generator_of(&self, index: usize) -> Generator {
-        Generator::new(mix(mix(self.key, 2), index as u64))
+        Generator::new(split_mix(split_mix(self.key, 2), index as u64))
     }
 }
 
@@ -96,21 +97,14 @@ impl Order {
     }
 
     pub fn select(&self, Position { epoch, batch }: Position) -> Selection {
-        let (key, [_, share]) = (mix(mix(0, self.seed), epoch as u64), self.places(batch));
+        let (key, [_, share]) =
+            (split_mix(split_mix(0, self.seed), epoch as u64), self.places(batch));
         let example = |place: usize| match self.shuffle {
-            true => permute(place as u64, self.examples as u64, mix(key, 0)) as usize,
+            true => permute(place as u64, self.examples as u64, split_mix(key, 0)) as usize,
             false => place,
         };
         Selection { start: share.start, indices: share.map(example).collect(), key }
     }
-}
-
-/// Output `count` of the SplitMix64 generator with the seed `key`.
-fn mix(key: u64, count: u64) -> u64 {
-    let z = key.wrapping_add(count.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    z ^ (z >> 31)
 }
 
 /// A permutation of `0..len` that needs no table, however large the dataset: a Feistel network on the
@@ -121,7 +115,7 @@ fn permute(mut place: u64, len: u64, key: u64) -> u64 {
     loop {
         let (mut left, mut right) = (place >> half, place & mask);
         for round in 0..8 {
-            (left, right) = (right, left ^ (mix(mix(key, round), right) & mask));
+            (left, right) = (right, left ^ (split_mix(split_mix(key, round), right) & mask));
         }
         place = left << half | right;
         if place < len {

@@ -24,6 +24,7 @@ mod modules;
 mod npy;
 mod npz;
 mod safetensors;
+pub(crate) mod saved;
 mod shards;
 mod source;
 mod state;

@@ -11,7 +11,6 @@ mod engine;
 mod entry;
 mod rmsprop;
 mod rule;
-pub(crate) mod saved;
 mod scaler;
 mod schedule;
 mod sgd;

@@ -7,7 +7,7 @@ use cantus_runtime::op::{Binding, Expr, ScalarOp};
 use cantus_runtime::{Verdict, bail, ensure};
 
 use super::engine::STEPS_AHEAD;
-use super::saved::Saved;
+use crate::io::saved::Saved;
 use crate::io::{Restore, State, Stateful};
 use crate::param::Change;
 use crate::tensor::{composed, serve};

@@ -6,7 +6,7 @@ use cantus_runtime::ensure;
 
 use super::Optimizer;
 use super::rule::check_size;
-use super::saved::Saved;
+use crate::io::saved::Saved;
 use crate::io::{Restore, State, Stateful};
 use crate::tensor::serve;
 use crate::{Result, Tensor};

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashMap};
 use super::engine::Engine;
 use super::entry::Entry;
 use super::rule::Rule;
-use super::saved::Saved;
+use crate::io::saved::Saved;
 use crate::io::{Restore, State};
 use crate::{Param, Result, Tensor};
 

@@ -6,6 +6,7 @@
 use std::cell::RefCell;
 
 use crate::Generator;
+use crate::generator::split_mix;
 
 /// The draws of one replica during one call.
 pub(super) struct Lane {
@@ -67,8 +68,10 @@ pub(crate) fn reserve(generator: &Generator) -> Option<[u64; 2]> {
             lane.used.push(generator.clone());
         }
         let [seed, count] = generator.state();
+        let key =
+            [seed, count, lane.number].into_iter().fold(0, |key, word| split_mix(key ^ word, 0));
         lane.draws += 1;
-        Some([mix(mix(mix(seed) ^ count) ^ lane.number), lane.draws])
+        Some([key, lane.draws])
     })
 }
 
@@ -82,12 +85,4 @@ pub(crate) fn note_new(generator: &Generator) {
 
 fn with_lane<T>(body: impl FnOnce(&mut Lane) -> Option<T>) -> Option<T> {
     LANE.try_with(|lane| body(lane.borrow_mut().as_mut()?)).ok().flatten()
-}
-
-/// One step of SplitMix64: a bijection that sends close numbers far apart.
-fn mix(x: u64) -> u64 {
-    let x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ x >> 31
 }

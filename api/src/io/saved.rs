@@ -5,7 +5,7 @@ use std::fmt::Debug;
 
 use cantus_runtime::ensure;
 
-use crate::io::State;
+use super::State;
 use crate::{DType, Element, Result, Tensor};
 
 pub(crate) struct Saved<'a> {
