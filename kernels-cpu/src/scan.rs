@@ -9,8 +9,8 @@ use cantus_runtime::{Allocator, Result};
 use crate::number::{Number, with_number};
 use crate::parallel;
 use crate::scratch::widened;
-use crate::strided::{Strided, axes_of};
-use crate::walk::{Axis, Walk, pieces};
+use crate::strided::{Strided, split_off};
+use crate::walk::pieces;
 
 /// The most lanes that advance together.
 const ABREAST: usize = 128;
@@ -69,12 +69,4 @@ fn lanes<T: Number>(
             }
         });
     });
-}
-
-/// One axis of `tensors`, and a walk over the starts of the lanes that run along it.
-pub fn split_off<const N: usize>(tensors: [Strided; N], axis: usize) -> (Axis<N>, Walk<N>) {
-    let along =
-        Axis { len: tensors[0].shape[axis], steps: tensors.map(|tensor| tensor.step(axis)) };
-    let others = axes_of(tensors).enumerate().filter(|&(i, _)| i != axis);
-    (along, Walk::new(others.map(|(_, axis)| axis)))
 }

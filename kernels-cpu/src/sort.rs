@@ -9,9 +9,8 @@ use cantus_runtime::{Allocator, Result, bf16, f16};
 
 use crate::number::with_ordered;
 use crate::parallel;
-use crate::scan::split_off;
 use crate::scratch::Scratch;
-use crate::strided::{Ptr, Strided};
+use crate::strided::{Ptr, Strided, split_off};
 use crate::walk::{Axis, Walk};
 
 /// A value with an unsigned key of its own width. All NaNs share the largest, and both zeros one.

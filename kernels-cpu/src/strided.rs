@@ -6,7 +6,7 @@
 
 use cantus_runtime::{DType, Element, Layout, Operand, Scalar, with_element};
 
-use crate::walk::Axis;
+use crate::walk::{Axis, Walk};
 
 /// An address that threads may share. Distances from it count bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -154,6 +154,14 @@ impl<'a> Strided<'a> {
 pub fn axes_of<const N: usize>(tensors: [Strided<'_>; N]) -> impl Iterator<Item = Axis<N>> {
     let axis = move |(i, &len)| Axis { len, steps: tensors.map(|tensor| tensor.step(i)) };
     tensors[0].shape.iter().enumerate().map(axis)
+}
+
+/// One axis of `tensors`, and a walk over the starts of the lanes that run along it.
+pub fn split_off<const N: usize>(tensors: [Strided; N], axis: usize) -> (Axis<N>, Walk<N>) {
+    let along =
+        Axis { len: tensors[0].shape[axis], steps: tensors.map(|tensor| tensor.step(axis)) };
+    let others = axes_of(tensors).enumerate().filter(|&(i, _)| i != axis);
+    (along, Walk::new(others.map(|(_, axis)| axis)))
 }
 
 /// Room for one element of any dtype.

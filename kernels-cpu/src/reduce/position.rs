@@ -4,8 +4,7 @@ use cantus_runtime::op::Reduction;
 
 use crate::number::{exceeds, undercuts, with_ordered};
 use crate::parallel;
-use crate::scan::split_off;
-use crate::strided::Strided;
+use crate::strided::{Strided, split_off};
 use crate::walk::pieces;
 
 /// The most lanes that are searched together, when they are closer than a lane's own elements.
