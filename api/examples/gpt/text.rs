@@ -64,9 +64,12 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
     if matches!(bytes, [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..]) {
         return Err("it is UTF-32; save it as UTF-8".into());
     }
+    if matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+        return Err("it is UTF-16; save it as UTF-8".into());
+    }
     // Without its byte-order mark, UTF-16 can be valid UTF-8 that is full of zeros.
-    if matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) || bytes.contains(&0) {
-        return Err("it looks like UTF-16, or is no text at all; save it as UTF-8".into());
+    if let Some(at) = bytes.iter().position(|&byte| byte == 0) {
+        return Err(format!("byte {at} is zero, as in UTF-16 or a binary file; save it as UTF-8"));
     }
     let text = str::from_utf8(bytes).map_err(|error| {
         let (before, rest) = bytes.split_at(error.valid_up_to());

@@ -60,7 +60,7 @@ pub(super) fn sync_folder(folder: &Path) {
 /// Unlike `canonicalize`, this also follows a link whose target does not exist yet.
 fn follow_links(path: &Path) -> Result<PathBuf> {
     let mut path = path.to_owned();
-    for _ in 0..MAX_LINKS {
+    for _ in 0..=MAX_LINKS {
         match fs::read_link(&path) {
             Ok(next) => path = folder_of(&path).join(next),
             Err(_) => return Ok(path),

@@ -12,6 +12,7 @@
 //! The prelude leaves this module out, since many programs import `std::io`. Write
 //! `use cantus::{io, prelude::*};`, or `cantus::io::save(..)`.
 
+mod absorbing;
 mod archive;
 pub(crate) mod atomic;
 mod checkpoint;

@@ -1,7 +1,7 @@
 //! NumPy's `.npz` format: a zip file of `.npy` files.
 
 use std::cell::OnceCell;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{Read, Seek, Write};
 use std::ops::Range;
 
 use cantus_runtime::{bail, ensure, error};
@@ -9,10 +9,11 @@ use flate2::bufread::DeflateDecoder;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, DateTime, ZipArchive, ZipWriter};
 
+use super::absorbing::Absorbing;
 use super::entry::{Entry, Zipped};
 use super::failure::{of_tensor, system};
 use super::safetensors::Entries;
-use super::source::{Source, sought};
+use super::source::Source;
 use super::{State, detect, npy};
 use crate::Result;
 
@@ -83,47 +84,6 @@ fn describe(file: &Source, range: Range<u64>, size: u64, zipped: Zipped) -> Resu
     Ok(Entry { description, range, header, zipped: Some(zipped) })
 }
 
-/// Keeps the first failure of `sink` aside, and from then on only counts. A `ZipWriter` that has met a
-/// failure tries to finish when it is dropped, and prints the next one.
-struct Absorbing<'a, W> {
-    sink: W,
-    failure: &'a OnceCell<io::Error>,
-    at: u64,
-    end: u64,
-}
-
-impl<W> Absorbing<'_, W> {
-    fn attempt(&mut self, action: impl FnOnce(&mut W) -> io::Result<()>) {
-        if self.failure.get().is_none()
-            && let Err(cause) = action(&mut self.sink)
-        {
-            self.failure.get_or_init(|| cause);
-        }
-    }
-}
-
-impl<W: Write> Write for Absorbing<'_, W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.attempt(|sink| sink.write_all(bytes));
-        self.at += bytes.len() as u64;
-        self.end = self.end.max(self.at);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.attempt(W::flush);
-        Ok(())
-    }
-}
-
-impl<W: Seek> Seek for Absorbing<'_, W> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.attempt(|sink| sink.seek(to).map(drop));
-        self.at = sought(to, self.at, self.end)?;
-        Ok(self.at)
-    }
-}
-
 pub(super) fn write(sink: impl Write + Seek, state: &State, compressed: bool) -> Result<()> {
     let method = if compressed { CompressionMethod::Deflated } else { CompressionMethod::Stored };
     // Always zip64, as NumPy writes it.
@@ -133,7 +93,7 @@ pub(super) fn write(sink: impl Write + Seek, state: &State, compressed: bool) ->
         .large_file(true);
     let failure = &OnceCell::new();
     let check = || failure.get().map_or(Ok(()), |cause| Err(system(cause)));
-    let mut zip = ZipWriter::new(Absorbing { sink, failure, at: 0, end: 0 });
+    let mut zip = ZipWriter::new(Absorbing::new(sink, failure));
     for (name, tensor) in state {
         let member = format!("{name}.npy");
         let fits = member.len() < u16::MAX.into() && !name.contains('\0');

@@ -24,6 +24,7 @@ mod parallel;
 mod parallel_order;
 mod parallel_training;
 mod pitfalls;
+mod portable;
 mod pytorch_edges;
 mod scaling;
 mod schedules;

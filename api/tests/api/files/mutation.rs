@@ -1,7 +1,7 @@
 //! A mutation fuzzer, for the readers of files here and in the example `train`.
 //!
 //! It tries a fixed number of seeds, or as many as fit in `CANTUS_FUZZ_SECONDS`, starting from
-//! `CANTUS_FUZZ_SEED`. A failure is shrunk to the mutations that it needs.
+//! `CANTUS_SEED`. A failure is shrunk to the mutations that it needs.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -120,7 +120,7 @@ pub fn fuzz(samples: &[Sample], seeds: u64, read: impl Fn(&Mutant) -> bool) {
     };
     (0..samples.len()).for_each(|sample| assert_eq!(outcome(sample, &[]), Some(true), "{sample}"));
     let end = setting("CANTUS_FUZZ_SECONDS").map(|long| Instant::now() + Duration::from_secs(long));
-    let (first, mut tried, mut accepted) = (setting("CANTUS_FUZZ_SEED").unwrap_or(0), 0, 0);
+    let (first, mut tried, mut accepted) = (setting("CANTUS_SEED").unwrap_or(0), 0, 0);
     while end.map_or(tried < seeds, |end| Instant::now() < end) {
         let mut rng = Rng(first + tried);
         let (sample, count) = (rng.below(samples.len()), [1, 1, 2, 4][rng.below(4)]);
@@ -133,7 +133,7 @@ pub fn fuzz(samples: &[Sample], seeds: u64, read: impl Fn(&Mutant) -> bool) {
                 }
             }
             let (seed, file) = (first + tried, mutant(samples, sample, &mutations).bytes);
-            panic!("CANTUS_FUZZ_SEED={seed} fails, and shrinks to b\"{}\"", file.escape_ascii());
+            panic!("CANTUS_SEED={seed} fails, and shrinks to b\"{}\"", file.escape_ascii());
         };
         (tried, accepted) = (tried + 1, accepted + u64::from(is_accepted));
     }

@@ -1,6 +1,7 @@
 //! A call with arbitrary arguments may succeed or fail, but must not panic, blame a kernel, or hang.
 //!
 //! A failure is reported with its seed and its arguments, once all that can be made plain have been.
+//! `CANTUS_STRESS` multiplies the number of seeds.
 
 mod arguments;
 mod ops;
@@ -22,6 +23,10 @@ use arguments::Arguments;
 const SEEDS: u64 = 120;
 /// In seconds of silence.
 const PATIENCE: usize = 60;
+
+fn seeds() -> u64 {
+    SEEDS * std::env::var("CANTUS_STRESS").map_or(1, |times| times.parse().expect("a number"))
+}
 
 /// Its source text, and the call.
 type Call = (&'static str, fn(&Arguments) -> Result<Vec<Tensor>>);
@@ -125,7 +130,7 @@ fn failure_of(call: Call, device: &Device, log: &Log) -> Option<String> {
         attempt(call, &a).map_err(|fault| (format!("{}: {fault}", log.lock().unwrap()), a.draws()))
     };
     let (mut plain, mut has_succeeded) = (BTreeSet::new(), false);
-    let mut outcomes = (0..SEEDS).map(|seed| (seed, run(seed, &plain)));
+    let mut outcomes = (0..seeds()).map(|seed| (seed, run(seed, &plain)));
     let failure = outcomes.find_map(|(seed, outcome)| {
         has_succeeded |= outcome == Ok(true);
         Some((seed, outcome.err()?))
@@ -164,7 +169,7 @@ fn survives(device: Device) {
         assert!(silence < PATIENCE, "{last}: it hangs");
     };
     assert!(failures.is_empty(), "\n{}", failures.join("\n"));
-    println!("{} calls, each with {SEEDS} seeds", everything().len());
+    println!("{} calls, each with {} seeds", everything().len(), seeds());
 }
 
 #[test]
