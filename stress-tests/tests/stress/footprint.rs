@@ -7,9 +7,9 @@ use std::time::Instant;
 use cantus::ErrorKind;
 use cantus::prelude::*;
 
-use crate::effort;
 use crate::process::{on_gpu_with, on_this_machine};
 use crate::watchdog::watch;
+use crate::{effort, heap};
 
 /// A number in the kernel's status of this process.
 fn status(field: &str) -> usize {
@@ -18,9 +18,26 @@ fn status(field: &str) -> usize {
     line.trim().trim_end_matches(" kB").parse().unwrap()
 }
 
-/// Without the program's own code, which is paged in as it is first run.
-fn resident_kib() -> usize {
-    status("RssAnon")
+/// Sizes are in KiB.
+#[derive(Debug)]
+struct Footprint {
+    /// Without the program's own code, which is paged in as it is first run.
+    resident: usize,
+    pools: usize,
+    other_heap: usize,
+    bytes_in_use: usize,
+}
+
+impl Footprint {
+    fn of(devices: &[Device]) -> Self {
+        let pools: usize = devices.iter().map(|device| device.memory().reserved).sum();
+        Self {
+            resident: status("RssAnon"),
+            pools: pools >> 10,
+            other_heap: (heap::live() - pools) >> 10,
+            bytes_in_use: devices.iter().map(|device| device.memory().in_use).sum(),
+        }
+    }
 }
 
 #[test]
@@ -38,11 +55,12 @@ fn devices_that_are_opened_and_dropped_a_thousand_times_hold_no_more() {
             }
             // A thread that has been joined may still be counted for a moment.
             std::thread::sleep(std::time::Duration::from_millis(100));
-            (status("Threads"), resident_kib())
+            // The resident size would count the double's records of events, which it never frees.
+            (status("Threads"), heap::live() >> 10)
         };
         let (early, late) = watch("opening devices", || (after(100), after(1000)));
-        eprintln!("threads and resident KiB: {early:?} after 100 rounds, {late:?} 1,000 later");
-        assert!(late.0 <= early.0 && late.1 <= early.1 + 1024);
+        eprintln!("threads and KiB of heap: {early:?} after 100 rounds, {late:?} 1,000 later");
+        assert!(late.0 <= early.0 && late.1 <= early.1 + 64);
     });
 }
 
@@ -82,45 +100,35 @@ fn a_soak_runs_in_flat_memory() {
                 watch("the soak", || rounds.by_ref().take(100).try_for_each(step)).unwrap();
             }
             devices.iter().try_for_each(Device::synchronize).unwrap();
-            let pools = devices.each_ref().map(Device::memory);
-            let kib = |bytes: [usize; 2]| (bytes[0] + bytes[1]) >> 10;
-            (resident_kib(), kib(pools.map(|pool| pool.reserved)), pools.map(|pool| pool.in_use))
+            Footprint::of(&devices)
         };
         let ops = effort::scaled(400_000);
         let (early, late) = (after(100_000), after(ops));
-        eprintln!(
-            "resident KiB, pooled KiB and bytes in use: {early:?} at first, {late:?} after {ops} more \
-             ops, in {:.0?}",
-            start.elapsed()
-        );
-        assert_eq!(early.2, late.2);
-        // How many buffers are live at once depends on how far the caller gets ahead.
-        assert!(late.1 <= early.1 + 2048, "the pools have grown");
-        assert!(
-            late.0 + early.1 <= early.0 + late.1 + 1024,
-            "the process has grown beside its pools"
-        );
+        eprintln!("{early:?} became {late:?} in {ops} ops and {:.0?}", start.elapsed());
+        assert_eq!(early.bytes_in_use, late.bytes_in_use);
+        // The pools and the queues grow to fit the farthest that the caller has ever got ahead.
+        assert!(late.pools <= early.pools + 2048 && late.other_heap <= early.other_heap + 1024);
+        assert!(late.resident <= early.resident + 4096);
         let flipped = Tensor::eye(16, 16, 0, &devices[0]).flip(0);
         let error = (layer.weight.tensor() - flipped).abs().mean_all().item::<f32>().unwrap();
         assert!(error < 0.05, "the steps were not applied: {error}");
     });
 }
 
-/// A zeroed `Vec` takes no real memory until it is touched, so this needs none.
 #[test]
 fn vectors_that_become_tensors_count_against_the_machine() {
+    const SOME: usize = 64 << 20;
     on_this_machine(&[], || {
-        let bytes = Device::cpu(0).memory().limit / 5 * 3;
-        let adopt = |index| Tensor::from_vec(vec![0u8; bytes], bytes, &Device::cpu(index));
-        let first = adopt(0);
-        first.wait().unwrap();
-        let errors = [
-            adopt(1).wait().unwrap_err(),
-            Tensor::zeros(bytes, (&Device::cpu(1), DType::U8)).wait().unwrap_err(),
-        ];
-        assert_eq!(errors.map(|error| error.kind()), [ErrorKind::OutOfMemory; 2]);
+        let adopt = |bytes, index| Tensor::from_vec(vec![0u8; bytes], bytes, &Device::cpu(index));
+        let first = adopt(SOME, 0);
+        assert!(status("RssAnon") << 10 < SOME / 2, "this test needs zeros to take no real memory");
+        let rest = adopt(Device::cpu(0).memory().limit - SOME * 3 / 2, 0);
+        rest.wait().unwrap();
+        for beyond in [adopt(SOME, 1), Tensor::zeros(SOME, (&Device::cpu(1), DType::U8))] {
+            assert_eq!(beyond.wait().unwrap_err().kind(), ErrorKind::OutOfMemory);
+        }
         drop(first);
         Device::cpu(0).synchronize().unwrap();
-        adopt(1).wait().unwrap();
+        adopt(SOME, 1).wait().unwrap();
     });
 }

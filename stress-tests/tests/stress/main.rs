@@ -7,9 +7,11 @@
 
 mod callers;
 mod effort;
+mod endurance;
 mod faults;
 mod footprint;
 mod gate;
+mod heap;
 #[expect(dead_code, reason = "some of it serves only the tests of CUDA")]
 #[path = "../cuda/process.rs"]
 mod process;

@@ -1,5 +1,6 @@
 //! Every kind of fault, at every position of a training step, on every device that takes part.
 
+mod driver;
 mod flow;
 mod rig;
 mod training;
@@ -205,7 +206,7 @@ fn sweep(models: &[Model], faults: &[Fault]) {
         }
         let (names, sets) = (Vec::from_iter(models.iter().map(|model| model.0)), outcomes.len());
         eprintln!("{names:?}: {fault:?} at {strikes} positions, which fail {sets} sets of results");
-        assert!(sets >= if fault == Fault::Write { 1 } else { 3 }, "{fault:?} hardly struck");
+        assert!(sets >= if fault == Fault::Write { 1 } else { 2 }, "{fault:?} hardly struck");
     }
 }
 

@@ -1,55 +1,27 @@
 //! Long programs: they must neither overflow the stack nor grow.
 
-#![allow(unsafe_code)]
-
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
 use cantus::prelude::*;
 
-/// Counts the whole heap: tensors' memory, and also graphs, queues and wakers.
-struct Counting;
+use crate::heap;
+use crate::process::on_this_machine;
 
-static LIVE: AtomicUsize = AtomicUsize::new(0);
-static PEAK: AtomicUsize = AtomicUsize::new(0);
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        PEAK.fetch_max(LIVE.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
-        // SAFETY: the caller keeps the contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        LIVE.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller keeps the contract.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-/// Runs a test on a 2 MB stack, and alone, since the heap's figures are the process's.
+/// Runs a test on a 2 MB stack, in a process of its own.
 fn alone(test: fn() -> Result<()>) {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock();
-    std::thread::Builder::new().stack_size(2 << 20).spawn(test).unwrap().join().unwrap().unwrap();
+    let thread = std::thread::Builder::new().stack_size(2 << 20);
+    on_this_machine(&[], || thread.spawn(test).unwrap().join().unwrap().unwrap());
 }
 
 #[test]
 fn a_chain_of_a_million_ops_runs_differentiates_and_drops() {
     alone(|| {
-        let (x, before) = (Tensor::from([1.0, 2.0]).requires_grad(), LIVE.load(Relaxed));
+        let (x, before) = (Tensor::from([1.0, 2.0]).requires_grad(), heap::live());
         let one = Tensor::from([1.0, 1.0]);
         // The product saves an operand, and the sum makes the leaf's gradient count the links.
         let y = (0..500_000).fold(x.clone(), |y, _| y * &one + &x);
         assert_eq!(y.to_vec::<f64>()?, [500_001.0, 1_000_002.0]);
         assert_eq!(y.sum_all().backward()?.wrt(&x).to_vec::<f64>()?, [500_001.0; 2]);
         drop(y);
-        assert!(LIVE.load(Relaxed) < before + (4 << 20), "the graph was not freed");
+        assert!(heap::live() < before + (4 << 20), "the graph was not freed");
         Ok(())
     });
 }
@@ -86,9 +58,9 @@ fn a_hundred_thousand_steps_that_read_nothing_run_in_flat_memory() {
                 .cross_entropy(&x.select(1, 0).gt(0).cast(DType::I64))
         };
         let mut peak_of = |steps: usize| -> Result<usize> {
-            PEAK.store(0, Relaxed);
+            heap::take_peak();
             (0..steps).try_for_each(|_| optimizer.step(&loss().backward()?))?;
-            Ok(PEAK.load(Relaxed))
+            Ok(heap::take_peak())
         };
         let (early, late) = (peak_of(5000)?, peak_of(95_000)?);
         // A leak of three bytes a step would show.
