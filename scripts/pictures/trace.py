@@ -35,8 +35,10 @@ def phase_of(name: str, category: str, primitive: str) -> str:
     """The part of the step that an op belongs to."""
     if category == "commit":
         return UPDATE
-    if "DataParallel::" in name:
+    if "all_reduce" in name:
         return SUMS if "add" in primitive else OTHER
+    if "DataParallel::" in name:
+        return OTHER
     if name.endswith("(backward)"):
         return BACKWARD
     return FORWARD if category == "op" and "::" not in name else OTHER

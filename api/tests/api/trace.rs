@@ -162,6 +162,7 @@ fn training_is_the_same_when_traced_and_its_file_and_table_are_whole() {
             row.unwrap().split_whitespace().next().unwrap().to_owned()
         };
         assert_eq!([count("tanh"), count("tanh (backward)")], ["6", "6"], "{table}");
+        assert_eq!(count("all_reduce"), (3 * 4).to_string(), "a sum for each step and parameter");
         let shares = table.lines().filter_map(|row| row.strip_suffix('%')?.rsplit(' ').next());
         let total: f64 = shares.map(|share| share.parse::<f64>().unwrap()).sum();
         assert!((total - 100.0).abs() < 2.0, "{table}");

@@ -1,0 +1,135 @@
+//! The two halves of a commit, as an actor runs them.
+//!
+//! A state that is only assigned to may have failed: it gets a new buffer, and fails again if the
+//! commit is skipped.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use super::first_failure;
+use crate::check::Checks;
+use crate::executor::Executor;
+use crate::job::BufferPromise;
+use crate::op::Program;
+use crate::{Array, Arrays, Buffer, Call, Op, Operand, Result};
+
+/// Its inputs are the states, then all else that the device's updates need.
+pub(crate) struct Prepare {
+    pub states: Vec<BufferPromise>,
+    pub verdict: BufferPromise,
+    pub(super) assigned: Vec<bool>,
+}
+
+impl Prepare {
+    pub fn run(self, executor: &mut Executor, mut inputs: Arrays, call: Call) {
+        let read =
+            inputs.iter().enumerate().filter(|(at, _)| self.assigned.get(*at) != Some(&true));
+        let checks = read.map(|(_, input)| input.operand().map(|_| Checks::of(input)));
+        let mut outcome =
+            checks.collect::<Result<Vec<_>>>().and_then(|all| Checks::merged(all.iter()));
+        inputs.truncate(self.states.len());
+        for (mut state, promise) in inputs.into_iter().zip(self.states) {
+            if outcome.is_ok() {
+                match Self::own(executor, &mut state, call) {
+                    Ok(buffer) => {
+                        promise.fill(Ok(buffer));
+                        continue;
+                    }
+                    Err(error) => {
+                        outcome = Err(executor.blame(error, call, std::slice::from_ref(&state)));
+                    }
+                }
+            }
+            promise.fill(Buffer::pass_on(state.slot));
+        }
+        match outcome {
+            Ok(checks) => checks.then_publish(self.verdict, Buffer::empty()),
+            Err(error) => self.verdict.fill(Err(error)),
+        }
+    }
+
+    /// The state's own buffer, or a copy if other handles can still see it. One that has failed gets a
+    /// blank buffer, which carries its error.
+    fn own(executor: &mut Executor, state: &mut Array, call: Call) -> Result<Buffer> {
+        let bytes = state.bytes();
+        if let Some(buffer) = Buffer::claim(&mut state.slot, bytes) {
+            return Ok(buffer);
+        }
+        let (_, output) = Array::promised(state.device(), state.layout().clone(), state.dtype());
+        executor.compute(&Op::Copy, std::slice::from_mut(state), &output, call).or_else(|error| {
+            let failure = state.failure().ok_or(error)?;
+            let (_, mut blank) = executor.memory_for(&output, &mut [])?;
+            blank.checks = Checks::failed(failure, call, executor.device);
+            Ok(blank)
+        })
+    }
+}
+
+/// Its inputs are the prepared states, each update's operands, the condition, and the verdicts.
+pub(crate) struct Apply {
+    pub states: Vec<BufferPromise>,
+    pub verdict: BufferPromise,
+    /// Each update's program and its number of operands.
+    pub(super) programs: Vec<(Arc<Program>, usize)>,
+    pub(super) has_condition: bool,
+    pub(super) verdicts: usize,
+    pub(super) reported: Arc<AtomicBool>,
+}
+
+impl Apply {
+    pub fn run(self, executor: &mut Executor, mut inputs: Arrays, call: Call) {
+        let agreed = first_failure(&inputs[inputs.len() - self.verdicts..]);
+        // A fault after writing has begun cannot be undone, so the state is lost with it.
+        let written = match agreed {
+            Ok(()) => self.write(executor, &inputs).map_err(|e| executor.blame(e, call, &[])),
+            Err(_) => Ok(()),
+        };
+        inputs.truncate(self.states.len());
+        for (state, promise) in inputs.into_iter().zip(self.states) {
+            let buffer = written.clone().and_then(|()| Buffer::pass_on(state.slot));
+            promise.fill(buffer.and_then(|mut buffer| {
+                if agreed.is_ok() {
+                    buffer.checks = Checks::default();
+                }
+                buffer.checks.failure().map_or(Ok(buffer), Err)
+            }));
+        }
+        let outcome =
+            agreed.map_err(|error| error.prefixed("an update was skipped: ")).and(written);
+        if let Err(error) = &outcome {
+            crate::trace::note_failure(error, call, Some(executor.device));
+            executor.device.skipped().note(error, self.reported);
+        }
+        self.verdict.fill(outcome.map(|()| Buffer::empty()));
+    }
+
+    /// Only this job holds the prepared states, because their handles were moved into it.
+    fn write(&self, executor: &mut Executor, inputs: &[Array]) -> Result<()> {
+        let all = inputs.iter().map(Array::operand).collect::<Result<Vec<Operand>>>()?;
+        let condition = self.has_condition.then(|| all[all.len() - self.verdicts - 1]);
+        let (states, operands) = all.split_at(self.states.len());
+        let (mut states, mut operands) = (states.iter().copied(), operands.iter().copied());
+        let mut groups: Vec<(&Program, Vec<Vec<Operand>>)> = Vec::new();
+        for (program, count) in &self.programs {
+            let own = states.by_ref().take(program.results().len());
+            let own: Vec<Operand> = own.chain(operands.by_ref().take(*count)).collect();
+            if own[0].layout().is_empty() {
+                continue;
+            }
+            // Each state has one owner, so updates are independent and need not keep their order.
+            match groups.iter_mut().rfind(|(other, _)| is_same(program, other)) {
+                Some((_, lists)) => lists.push(own),
+                None => groups.push((program, vec![own])),
+            }
+        }
+        groups.iter().try_for_each(|(program, lists)| {
+            executor.call(|backend| backend.update_all(program, lists, condition))
+        })
+    }
+}
+
+/// Optimizers share their programs, but each plain assignment makes its own, without constants.
+fn is_same(a: &Program, b: &Program) -> bool {
+    let plain = a.constants().is_empty() && b.constants().is_empty();
+    std::ptr::eq(a, b) || (plain && a.steps() == b.steps() && a.results() == b.results())
+}
