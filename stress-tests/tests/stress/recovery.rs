@@ -50,13 +50,14 @@ fn assignment_revives_a_failed_parameter(device: &Device) {
         let table = Tensor::new([1f32, 2.0], device) + zero.to(device);
         let bad = || table.index_select(0, &Tensor::new([5], device));
         let [set, shared, skipped, guarded] = [(); 4].map(|()| Param::new(bad()).unwrap());
-        let (old, sound) = (shared.tensor(), Param::new(fresh()).unwrap());
+        let (old, elsewhere) = (shared.tensor(), Device::cpu(2));
+        let sound = Param::new(fresh().to(&elsewhere)).unwrap();
         if is_known {
             guarded.tensor().wait().unwrap_err();
         }
         set.set(&fresh()).unwrap();
         Param::update_all(&[(&shared, &fresh())]).unwrap();
-        Param::update_all(&[(&skipped, &fresh()), (&sound, &bad())]).unwrap();
+        Param::update_all(&[(&skipped, &fresh()), (&sound, &bad().to(&elsewhere))]).unwrap();
         Param::update_all_if(&Tensor::new(false, device), &[(&guarded, &fresh())]).unwrap();
         drop(open);
         for param in [set, shared, sound] {
