@@ -6,6 +6,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use crate::strided::Ptr;
+
 static PORTABLE: AtomicBool = AtomicBool::new(false);
 
 /// Makes this crate's own loops ignore the processor's extensions, so that tests reach both copies.
@@ -35,4 +37,16 @@ pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
 #[inline(never)]
 fn portable<R>(body: impl FnOnce() -> R) -> R {
     body()
+}
+
+/// Asks for the cache line of `at`, where the processor can be asked.
+#[inline(always)]
+pub fn prefetch(at: Ptr) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch of any address is harmless, and every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(at.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = at;
 }

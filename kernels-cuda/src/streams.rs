@@ -89,7 +89,8 @@ impl Streams {
     /// Both ranges stay alive until the next fence, or after an error until [`drain`](Self::drain).
     /// Meanwhile nothing else writes the source or uses the target.
     pub unsafe fn download(&mut self, from: u64, to: usize, bytes: usize) -> Result<()> {
-        let stream = if bytes < OVERLAPPED {
+        let is_small = bytes < OVERLAPPED;
+        let stream = if is_small {
             &self.compute
         } else {
             self.outward.follow(&self.compute)?;
@@ -103,12 +104,16 @@ impl Streams {
             let landing = block.as_ref().map_or_else(target, Block::host);
             // SAFETY: the caller's promise, and the block is ours until the watcher drops it.
             unsafe { stream.download(from, landing, bytes) }?;
-            self.watcher.after(stream.record(), move |reached| {
+            let copy_on = move |reached| {
                 if let (Ok(()), Some(block)) = (reached, block) {
                     // SAFETY: the block is filled, and the next fence is signalled after this.
                     unsafe { block.host().copy_to_nonoverlapping(target(), bytes) };
                 }
-            });
+            };
+            match is_small {
+                true => self.watcher.after(stream.record(), copy_on),
+                false => self.watcher.after_slowly(stream.record(), copy_on),
+            }
         }
         Ok(())
     }

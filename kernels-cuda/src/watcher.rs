@@ -14,7 +14,14 @@ use parking_lot::{Condvar, Mutex};
 use crate::driver::{Context, Event};
 
 type Sequel = Box<dyn FnOnce(Result<()>) + Send>;
-type Mark = Arc<Result<Event>>;
+
+struct Point {
+    event: Result<Event>,
+    /// Whether its sequel is short enough for the actor to run.
+    is_light: bool,
+}
+
+type Mark = Arc<Point>;
 
 #[derive(Default)]
 struct Queue {
@@ -48,14 +55,28 @@ impl Watcher {
     /// Calls `sequel` once `event` is reached, or with an error if the device is lost. An event that
     /// could not be recorded loses it, since nothing then says when its work has ended.
     pub fn after(&self, event: Result<Event>, sequel: impl FnOnce(Result<()>) + Send + 'static) {
-        self.0.queue.lock().waiting.push_back((Arc::new(event), Box::new(sequel)));
+        self.push(Point { event, is_light: true }, Box::new(sequel));
+    }
+
+    /// The same for a sequel that takes long, and so is left to the thread.
+    pub fn after_slowly(
+        &self,
+        event: Result<Event>,
+        sequel: impl FnOnce(Result<()>) + Send + 'static,
+    ) {
+        self.push(Point { event, is_light: false }, Box::new(sequel));
+    }
+
+    fn push(&self, point: Point, sequel: Sequel) {
+        self.0.queue.lock().waiting.push_back((Arc::new(point), sequel));
         self.0.changed.notify_one();
     }
 
     /// Runs the sequels of the events that are reached. A failure is left to the thread.
     pub fn poll(&self) {
         while let Some(mark) = self.0.oldest()
-            && mark.as_ref().as_ref().is_ok_and(Event::is_reached)
+            && mark.is_light
+            && mark.event.as_ref().is_ok_and(Event::is_reached)
             && let Some(state) = self.0.state.try_lock()
         {
             self.0.retire(&mark, &state);
@@ -82,7 +103,7 @@ impl Shared {
         let mut health = self.context.bind().map_err(|cause| self.lost(&cause));
         while let Some(mark) = self.next() {
             if health.is_ok() {
-                let reached = mark.as_ref().as_ref().map_err(Error::clone).and_then(Event::wait);
+                let reached = mark.event.as_ref().map_err(Error::clone).and_then(Event::wait);
                 health = reached.map_err(|cause| self.lost(&cause));
                 if health.is_err() {
                     // If the context has survived, its copies must end before memory is freed.

@@ -1,21 +1,25 @@
 """Checks and times Cantus on this machine's GPU, and prints one Markdown table.
 
 Run it in the folder that `pack` made, with a Python that has PyTorch if there is one.
-Each command has a time limit, and the limits add up to less than eight minutes.
+The checks run side by side, and then the timings alone. Each command has a time limit,
+and a whole run takes less than eight minutes.
 """
 
 import argparse
 import importlib.util
+import itertools
 import json
 import os
 import re
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -26,6 +30,9 @@ LOGS = Path(os.environ.get("OUT", HERE / "logs"))
 DEVICE = ("--device", "cuda:0")
 # The test double, on which this script is rehearsed, is too slow for the largest work.
 ON_DOUBLE = "CUDA_DOUBLE" in os.environ
+ROUNDS = 3
+# The optimizer's state is there from the second step on.
+MEMORY_STEPS = 3
 
 
 @dataclass
@@ -101,7 +108,7 @@ def libraries(devices: Outcome) -> Iterator[Row]:
 def conformance() -> Iterator[Row]:
     def replay(folder: Path) -> Row:
         command: list[str | Path] = [BIN / "conformance", folder, *DEVICE]
-        outcome = run(f"conformance: {folder.name}", 120, command)
+        outcome = run(f"conformance: {folder.name}", 170, command)
         return outcome.row(outcome.last(r"\d+ passed, \d+ failed"))
 
     # Most of the time goes to compiling kernels, on the CPU.
@@ -110,12 +117,20 @@ def conformance() -> Iterator[Row]:
         yield from pool.map(replay, folders)
 
 
-def tests() -> Iterator[Row]:
-    largest = [] if ON_DOUBLE else ["--include-ignored"]
-    outcome = run("GPU tests", 100, [BIN / "cuda", *largest])
+def test_program(name: str, arguments: Sequence[str | Path]) -> Row:
+    outcome = run(name, 170, arguments)
     skipped = len(re.findall(r"skipped \w+::", outcome.output))
     counts = outcome.last(r"\d+ passed; \d+ failed")
-    yield outcome.row(f"{counts or 'unfinished'}; {skipped} of the passes were skips")
+    return outcome.row(f"{counts or 'unfinished'}; {skipped} of the passes were skips")
+
+
+def tests() -> Iterator[Row]:
+    largest = [] if ON_DOUBLE else ["--include-ignored"]
+    yield test_program("GPU tests", [BIN / "cuda", *largest])
+
+
+def stress() -> Iterator[Row]:
+    yield test_program("stress tests", [BIN / "stress", "gpu"])
 
 
 def sanitizer() -> Iterator[Row]:
@@ -125,56 +140,103 @@ def sanitizer() -> Iterator[Row]:
     if program is None:
         yield Row(name, "skipped", "it is not installed")
         return
+    shared = ["tiles_agree", "columns_are", "the_gradients_of_a_norm"]
     subsets = {
         "memcheck": ["windows_are", "gathers_take", "scatters_apply", "a_bad_index"],
         "racecheck": ["extremes_are", "sorts_are", "norms_agree"],
     }
-    for tool, subset in subsets.items():
+
+    def under(tool: str) -> Row:
         options = [f"--tool={tool}", "--target-processes=all", "--error-exitcode=1"]
-        outcome = run(f"{name}: {tool}", 45, [program, *options, BIN / "cuda", *subset])
-        yield outcome.row(outcome.last(r"SUMMARY: (.*)"))
+        chosen = subsets[tool] + shared
+        outcome = run(
+            f"{name}: {tool}", 170, [program, *options, BIN / "cuda", *chosen]
+        )
+        passed = outcome.last(r"\d+ passed")
+        return outcome.row(f"{passed}; " + outcome.last(r"SUMMARY: (.*)"))
+
+    with ThreadPoolExecutor() as pool:
+        yield from pool.map(under, subsets)
 
 
 def train() -> Iterator[Row]:
     options = ["--devices", "cuda:0,cuda:0/1", "--epochs", "1"]
-    outcome = run("train", 40, [BIN / "train", *options])
+    outcome = run("train", 170, [BIN / "train", *options])
     accuracy = float(outcome.last(r"test accuracy: ([\d.]+)") or "nan")
     # The CPU reaches 0.70 in that time.
     yield outcome.row(f"accuracy {accuracy} after one epoch", accuracy > 0.65)
 
 
-def milliseconds(outcome: Outcome) -> dict[str, float]:
+def figures(outcome: Outcome, field: str) -> dict[str, float]:
     lines = (line for line in outcome.output.splitlines() if line.startswith("{"))
-    return {item["name"]: 1000 * item["seconds"] for item in map(json.loads, lines)}
+    return {item["name"]: item[field] for item in map(json.loads, lines)}
+
+
+def take_turns(
+    commands: list[list[str | Path]], names: list[str]
+) -> Iterator[tuple[str, list[float]]]:
+    """Each program's median milliseconds for each workload, until one of them ends."""
+    with ExitStack() as stack:
+        pipe, env = subprocess.PIPE, environment()
+        sides = [
+            stack.enter_context(
+                subprocess.Popen(
+                    ["timeout", "200", *command, "--stdin"],
+                    env=env,
+                    stdin=pipe,
+                    stdout=pipe,
+                    bufsize=0,
+                )
+            )
+            for command in commands
+        ]
+        for name in names:
+            times: list[list[float]] = [[] for _ in sides]
+            for side, own in list(zip(sides, times)) * ROUNDS:
+                assert side.stdin and side.stdout
+                if side.poll() is None:
+                    side.stdin.write(f"{name}\n".encode())
+                if not (answer := side.stdout.readline()):
+                    return
+                own.append(1000 * json.loads(answer)["seconds"])
+            yield name, [statistics.median(own) for own in times]
 
 
 def workloads() -> Iterator[Row]:
-    names = ["mlp-step"] if ON_DOUBLE else []
-    outcome = run("workloads", 50, [BIN / "workloads", *DEVICE, *names])
-    ours = milliseconds(outcome)
-    yield outcome.row(f"{len(ours)} timed")
-
-    if ON_DOUBLE:
-        yield Row("PyTorch", "skipped", "times on the test double mean nothing")
+    if ON_DOUBLE or importlib.util.find_spec("torch") is None:
+        yield Row("workloads", "skipped", "they need a real GPU and PyTorch")
         return
-    theirs: dict[str, float] = {}
-    if importlib.util.find_spec("torch") is None:
-        yield Row("PyTorch", "skipped", "it is not installed")
-    else:
-        outcome = run("PyTorch", 55, [sys.executable, HERE / "peer.py", *DEVICE])
-        theirs = milliseconds(outcome)
-        yield outcome.row(f"{len(theirs)} timed")
+    commands: list[list[str | Path]] = [
+        [BIN / "workloads", *DEVICE],
+        [sys.executable, HERE / "peer.py", *DEVICE],
+    ]
+    peaks = []
+    for side, command in zip(("Cantus", "PyTorch"), commands):
+        outcome = run(f"memory: {side}", 45, [*command, f"--steps={MEMORY_STEPS}"])
+        peaks.append(figures(outcome, "peak"))
+        yield outcome.row(f"{len(peaks[-1])} workloads")
+    left = [name for name in peaks[0] if name in peaks[1]]
+    for name, (ours, theirs) in take_turns(commands, left.copy()):
+        left.remove(name)
+        times = f"{ours:.4g} ms; PyTorch {theirs:.4g} ms; speed-up {theirs / ours:.2f}"
+        memory = " and ".join(f"{peak[name] / 1e6:.1f}" for peak in peaks)
+        yield Row(f"`{name}`", "passed", f"{times}; peaks {memory} MB")
+    yield from (Row(f"`{name}`", "FAILED", "it was not timed") for name in left)
 
-    for name, taken in ours.items():
-        detail = f"{taken:.3f} ms"
-        if peer := theirs.get(name):
-            detail += f"; PyTorch {peer:.3f} ms; ratio {taken / peer:.2f}"
-        yield Row(f"`{name}`", "passed", detail)
 
-
+CHECKS = (conformance, tests, stress, sanitizer, train)
 STEPS: dict[str, Callable[[], Iterator[Row]]] = {
-    step.__name__: step for step in (conformance, tests, sanitizer, train, workloads)
+    step.__name__: step for step in (*CHECKS, workloads)
 }
+
+
+def rows_of(steps: list[Callable[[], Iterator[Row]]]) -> Iterator[Row]:
+    checks = [step for step in steps if step in CHECKS]
+    with ThreadPoolExecutor(1 if ON_DOUBLE else len(CHECKS)) as pool:
+        for rows in pool.map(lambda step: list(step()), checks):
+            yield from rows
+    if workloads in steps:
+        yield from workloads()
 
 
 def main() -> None:
@@ -182,7 +244,7 @@ def main() -> None:
     parser.add_argument(
         "--only", action="append", choices=STEPS, help="default: every step"
     )
-    steps = parser.parse_args().only or STEPS
+    steps = [STEPS[name] for name in parser.parse_args().only or STEPS]
     if not BIN.is_dir():
         parser.error("run the copy in the folder that scripts/gpu/pack makes")
     LOGS.mkdir(parents=True, exist_ok=True)
@@ -191,14 +253,14 @@ def main() -> None:
     gpu = devices.last(r"(?m)^\s*cuda:0\b.*").strip()
     if not gpu:
         sys.exit(f"{devices.output}\nerror: there is no usable GPU")
-    rows = [devices.row(gpu), *libraries(devices)]
-    rows += (row for step in steps for row in STEPS[step]())
 
     print("| Check | Verdict | Detail |\n|---|---|---|")
-    for row in rows:
-        print(f"| {row.check} | {row.verdict} | {row.detail} |")
+    failed = False
+    for row in itertools.chain([devices.row(gpu)], libraries(devices), rows_of(steps)):
+        print(f"| {row.check} | {row.verdict} | {row.detail} |", flush=True)
+        failed |= row.verdict == "FAILED"
     print(f"the output of each command is in {LOGS}", file=sys.stderr)
-    sys.exit(any(row.verdict == "FAILED" for row in rows))
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

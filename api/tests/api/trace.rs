@@ -73,8 +73,13 @@ fn saved(trace: &Trace) -> Vec<Value> {
 fn ops_and_transfers_have_their_shapes_lines_dependencies_and_memory() {
     alone(|| {
         let x = Tensor::ones([64, 32], &Device::cpu(0));
-        let work = || (x.matmul(&x.t()).to(&Device::cpu(1)).sum(0), line!());
-        let ((sums, line), trace) = Trace::record(work).unwrap();
+        // The copy is kept, or a race with its drop would decide how much memory the sum finds in use.
+        let moved = || (x.matmul(&x.t()).to(&Device::cpu(1)), line!());
+        let work = || {
+            let (copy, line) = moved();
+            (copy.sum(0), copy, line)
+        };
+        let ((sums, _copy, line), trace) = Trace::record(work).unwrap();
         assert!(sums.is_ready());
         let [product, copy, sum] = trace.events() else { panic!("{:#?}", trace.events()) };
         assert_eq!(
@@ -86,7 +91,7 @@ fn ops_and_transfers_have_their_shapes_lines_dependencies_and_memory() {
         assert_eq!((product.location.file(), product.location.line()), (file!(), line));
         assert_eq!((copy.kind, copy.bytes), (EventKind::Transfer, Some(64 * 64 * 4)));
         assert_eq!((copy.source, copy.device), (Some("cpu:0"), "cpu:1"));
-        assert_eq!((&*sum.name, &*sum.primitive, sum.memory), ("sum", "reduce", Some(64 * 4)));
+        assert_eq!((&*sum.name, &*sum.primitive, sum.memory), ("sum", "reduce", Some(65 * 64 * 4)));
         assert_eq!([&product.needs[..], &copy.needs, &sum.needs], [&[][..], &[0], &[1]]);
         assert!(product.time.end <= copy.time.start && sum.time.end <= trace.duration());
         assert_eq!(trace.busy(&Device::cpu(1)), copy.duration() + sum.duration());

@@ -3,10 +3,10 @@
 //! Each formula is `t` times the partial derivative, in the operands `a`, `b` and `c` and the result
 //! `y`. A node saves only the variables that its formulas name.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LN_10};
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10};
 use std::sync::LazyLock;
 
-use cantus_runtime::op::{Expr, GELU_TANH, ScalarOp};
+use cantus_runtime::op::{Expr, GELU_TANH, NORMAL_PEAK, ScalarOp};
 use rustc_hash::FxHashMap;
 
 /// The variable that stands for the result. The operands come before it.
@@ -78,9 +78,10 @@ fn formulas(op: ScalarOp) -> Vec<Expr> {
         Erf => vec![t * ((-(a * a)).unary(Exp) * FRAC_2_SQRT_PI)],
         Erfc => vec![t * ((-(a * a)).unary(Exp) * -FRAC_2_SQRT_PI)],
         Sigmoid => vec![t * (1.0 - y) * y],
-        Gelu => {
-            let density = (a * a * -0.5).unary(Exp) * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0);
-            vec![t * ((a * FRAC_1_SQRT_2).unary(Erf) * 0.5 + 0.5 + a * density)]
+        Gelu => vec![t * a.unary(GeluSlope)],
+        GeluSlope => {
+            let density = (a * a * -0.5).unary(Exp) * NORMAL_PEAK;
+            vec![t * (density * (2.0 - a * a))]
         }
         GeluTanh => {
             let ([linear, cubic], square) = (GELU_TANH, a * a);

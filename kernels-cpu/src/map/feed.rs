@@ -68,6 +68,11 @@ impl Feed {
         self.mode == Mode::Transposed
     }
 
+    /// Its first element and the bytes of each, if it is read where it lies.
+    pub fn dense(&self) -> Option<(Ptr, usize)> {
+        (self.mode == Mode::Dense).then_some((self.at, self.size))
+    }
+
     /// Readies the tiles of `panel`, which have at most `tile` elements.
     ///
     /// # Safety

@@ -3,6 +3,7 @@
 //! The program is interpreted a tile at a time, so that its intermediate values stay in the L1 cache
 //! and memory is crossed once. An element goes through the same loops wherever it lies.
 
+mod ahead;
 mod feed;
 mod plan;
 mod table;
@@ -20,6 +21,7 @@ use crate::scratch::with_workspace;
 use crate::strided::{Ptr, Strided, Word};
 use crate::walk::pieces;
 use crate::{copy, parallel};
+use ahead::Ahead;
 use feed::{Feed, PANEL};
 use plan::{Home, Plan};
 pub use table::find;
@@ -124,7 +126,10 @@ fn with_engine(
         }
     }
     let bytes = feeds.last().map_or(registers_end, |feed| feed.buffer.end);
-    body(&Engine { plan: &plan, feeds: &feeds, outputs, tile, bytes })
+    let dense =
+        feeds.iter().filter_map(Feed::dense).chain(outputs.iter().map(|y| (y.at, y.size())));
+    let ahead = Ahead::new(dense, tile, plan.instructions.len());
+    body(&Engine { plan: &plan, feeds: &feeds, ahead, outputs, tile, bytes })
 }
 
 /// Long tiles spread the cost of interpreting. Short ones keep many values in the L1 cache, and let
@@ -140,6 +145,7 @@ fn register_bytes(plan: &Plan, len: usize) -> usize {
 struct Engine<'a> {
     plan: &'a Plan,
     feeds: &'a [Feed],
+    ahead: Ahead,
     outputs: &'a [Strided<'a>],
     /// The elements of a tile.
     tile: usize,
@@ -192,7 +198,9 @@ impl Engine<'_> {
                     for feed in feeds {
                         at[feed.input] = feed.tile(workspace, panel.start, tile.clone());
                     }
+                    let mut next = tile.end..range.end.min(tile.end + self.tile);
                     for instruction in &plan.instructions {
+                        self.ahead.advance(&mut next);
                         let [a, b, c] = instruction.args;
                         instruction.run(
                             at[instruction.result],

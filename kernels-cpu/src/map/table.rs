@@ -5,8 +5,8 @@
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
-use cantus_runtime::op::GELU_TANH;
 use cantus_runtime::op::ScalarOp::{self, *};
+use cantus_runtime::op::{GELU_TANH, NORMAL_PEAK};
 use cantus_runtime::{DType, Element, Scalar, bf16, c64, c128, f16};
 use half::slice::HalfFloatSliceExt;
 use libm::Libm;
@@ -186,30 +186,32 @@ pub fn find(op: ScalarOp, dtype: DType) -> Option<Tile> {
         (_, DType::I32) => signed!(i32, U32, op),
         (_, DType::I64) => signed!(i64, U64, op),
         (_, DType::F32) => float!(f32, op, {
-                    Exp => tile!(|x: f32| single::exp(x)),
-                    Expm1 => tile!(|x: f32| single::expm1(x)),
-                    Log => tile!(|x: f32| single::log(x)),
-                    Log1p => tile!(|x: f32| single::log1p(x)),
-                    Sin => calls!(slices, |x, y| waves(x, y, single::sin, f32::sin)),
-                    Cos => calls!(slices, |x, y| waves(x, y, single::cos, f32::cos)),
-                    Tanh => tile!(|x: f32| single::tanh(x)),
-                    Erf => tile!(|x: f32| single::erf(x)),
-                    Sigmoid => tile!(|x: f32| single::sigmoid(x)),
-        Gelu => tile!(|x: f32| single::gelu(x)),
-        GeluTanh => tile!(|x: f32| single::gelu_tanh(x)),
-                }),
+            Exp => tile!(|x: f32| single::exp(x)),
+            Expm1 => tile!(|x: f32| single::expm1(x)),
+            Log => tile!(|x: f32| single::log(x)),
+            Log1p => tile!(|x: f32| single::log1p(x)),
+            Sin => calls!(slices, |x, y| waves(x, y, single::sin, f32::sin)),
+            Cos => calls!(slices, |x, y| waves(x, y, single::cos, f32::cos)),
+            Tanh => tile!(|x: f32| single::tanh(x)),
+            Erf => tile!(|x: f32| single::erf(x)),
+            Sigmoid => tile!(|x: f32| single::sigmoid(x)),
+            Gelu => tile!(|x: f32| single::gelu(x)),
+            GeluSlope => tile!(|x: f32| single::gelu_slope(x)),
+            GeluTanh => tile!(|x: f32| single::gelu_tanh(x)),
+        }),
         (_, DType::F64) => float!(f64, op, {
-                   Exp => calls!(each, f64::exp),
-                   Expm1 => calls!(each, f64::exp_m1),
-                   Log => calls!(each, f64::ln),
-                   Log1p => calls!(each, f64::ln_1p),
-                   Sin => calls!(each, f64::sin),
-                   Cos => calls!(each, f64::cos),
-                   Tanh => calls!(each, f64::tanh),
-                   Erf => calls!(each, libm::erf),
-                   Sigmoid => calls!(each, sigmoid),
-                   Gelu => calls!(each, |x: f64| libm::erfc(-x * FRAC_1_SQRT_2) * 0.5 * x),
-                   GeluTanh => calls!(each, |x: f64| x * sigmoid(x * (GELU_TANH[0] + GELU_TANH[1] * x * x))),
+            Exp => calls!(each, f64::exp),
+            Expm1 => calls!(each, f64::exp_m1),
+            Log => calls!(each, f64::ln),
+            Log1p => calls!(each, f64::ln_1p),
+            Sin => calls!(each, f64::sin),
+            Cos => calls!(each, f64::cos),
+            Tanh => calls!(each, f64::tanh),
+            Erf => calls!(each, libm::erf),
+            Sigmoid => calls!(each, sigmoid),
+            Gelu => calls!(each, |x: f64| normal_below(x) * x),
+            GeluSlope => calls!(each, |x: f64| normal_below(x) + x * NORMAL_PEAK * (x * x * -0.5).exp()),
+            GeluTanh => calls!(each, |x: f64| x * sigmoid(x * (GELU_TANH[0] + GELU_TANH[1] * x * x))),
         }),
         (_, DType::C64) => complex!(c64, op),
         (_, DType::C128) => complex!(c128, op),
@@ -278,7 +280,7 @@ pub fn cost(op: ScalarOp, dtype: DType) -> usize {
         Floor | Ceil | Round | Trunc => 1,
         Div | Sqrt | Rsqrt if dtype.is_float() => 2,
         Exp | Expm1 | Log | Log1p | Sin | Cos | Tanh | Erf | Sigmoid if dtype == DType::F32 => 4,
-        Gelu | GeluTanh if dtype == DType::F32 => 5,
+        Gelu | GeluSlope | GeluTanh if dtype == DType::F32 => 5,
         _ => 32,
     }
 }
@@ -341,6 +343,10 @@ fn waves(angles: &[f32], out: &mut [f32], fast: impl Fn(f32) -> f32, exact: fn(f
             .filter(|(_, x)| too_large(**x))
             .for_each(|(y, &x)| *y = exact(x));
     }
+}
+
+fn normal_below(x: f64) -> f64 {
+    libm::erfc(-x * FRAC_1_SQRT_2) * 0.5
 }
 
 fn sigmoid(x: f64) -> f64 {

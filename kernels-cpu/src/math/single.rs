@@ -6,7 +6,7 @@
 use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 use std::f64::consts::{FRAC_1_PI, PI};
 
-use cantus_runtime::op::GELU_TANH;
+use cantus_runtime::op::{GELU_TANH, NORMAL_PEAK};
 
 /// What `LN_2` lacks of ln 2.
 const LN_2_REST: f32 = -1.904_654_2e-9;
@@ -132,10 +132,11 @@ pub fn erf(x: f32) -> f32 {
     (if a < 1.0 { near } else { far }).copysign(x)
 }
 
+/// `e^(-x²/2)`, and the standard normal distribution's share below `x`.
 #[inline(always)]
-pub fn gelu(x: f32) -> f32 {
-    // The normal distribution's tail beyond a, over t e^(-a²/2), in t - 1/2. It keeps its relative
-    // accuracy where `1 + erf` would cancel.
+fn normal(x: f32) -> [f32; 2] {
+    // The tail beyond a, over t e^(-a²/2), in t - 1/2. It keeps its relative accuracy where `1 + erf`
+    // would cancel.
     const TAIL: [f32; 9] = [
         0.253_244_28,
         0.342_991_62,
@@ -148,8 +149,20 @@ pub fn gelu(x: f32) -> f32 {
         -0.029_156_646,
     ];
     let t = 1.0 / x.abs().mul_add(0.35, 1.0);
-    let tail = exp(x * x * -0.5) * (t * polynomial(t - 0.5, TAIL));
-    x * if x < 0.0 { tail } else { 1.0 - tail }
+    let bell = exp(x * x * -0.5);
+    let tail = bell * (t * polynomial(t - 0.5, TAIL));
+    [bell, if x < 0.0 { tail } else { 1.0 - tail }]
+}
+
+#[inline(always)]
+pub fn gelu(x: f32) -> f32 {
+    x * normal(x)[1]
+}
+
+#[inline(always)]
+pub fn gelu_slope(x: f32) -> f32 {
+    let [bell, below] = normal(x);
+    (x * NORMAL_PEAK as f32).mul_add(bell, below)
 }
 
 #[inline(always)]

@@ -102,6 +102,10 @@ fn on_floats(op: ScalarOp, a: f64, b: f64) -> f64 {
         Erf => error_functions(a).0,
         Erfc => error_functions(a).1,
         Gelu => a * error_functions(-a / 2f64.sqrt()).1 / 2.0,
+        GeluSlope => {
+            let density = (-a * a / 2.0).exp() / std::f64::consts::TAU.sqrt();
+            error_functions(-a / 2f64.sqrt()).1 / 2.0 + a * density
+        }
         GeluTanh => {
             a / (1.0 + (-(8.0 / std::f64::consts::PI).sqrt() * (a + 0.044715 * a.powi(3))).exp())
         }
@@ -204,6 +208,8 @@ fn agree(op: ScalarOp, dtype: DType) -> impl Fn(Scalar, Scalar) -> bool {
         let is_tail = matches!(op, Gelu | GeluTanh) && !dtype.is_half();
         let (error, least) = match is_tail {
             true => (error * (2.0 - size.clamp(f64::MIN_POSITIVE, 1.0).ln()), 32.0 * least),
+            // Its two terms, each below one, cancel near -0.75.
+            false if op == GeluSlope => (error, error.min(2f64.powi(-22))),
             false => (error, least),
         };
         a == b

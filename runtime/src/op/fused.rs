@@ -53,7 +53,8 @@ pub enum Fused {
     /// Forward `[q, k, v] → [y, stats]`, and backward `[q, k, v, y, stats, dy] → [dq, dk, dv]`. `stats` is
     /// the packed, wide `[batch, heads, queries]` of `log Σ exp(score)`. Inputs have dense last axes and
     /// any other strides. `y` and the gradients are stored with their two middle axes exchanged, so that
-    /// joining the heads copies nothing.
+    /// joining the heads copies nothing. As in flash attention, the backward kernel may rely on `y` and
+    /// `stats` as they were rounded.
     Attention {
         /// Finite and positive.
         scale: f64,

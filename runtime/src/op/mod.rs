@@ -18,7 +18,7 @@ use std::sync::Arc;
 pub use expr::{Binding, Expr};
 pub use fused::{Direction, Fused};
 pub use program::{Arg, Program, Step};
-pub use scalar::{GELU_TANH, ScalarOp};
+pub use scalar::{GELU_TANH, NORMAL_PEAK, ScalarOp};
 pub use window::{Conv, ConvForm, Pooling, Window};
 
 use crate::{DType, Elements, ElementsMut, Result, Scalar, Shape, View};

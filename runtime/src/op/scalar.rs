@@ -15,6 +15,9 @@ const ORDERED: u8 = BOOL | REAL;
 const BITS: u8 = BOOL | INT;
 const ANY: u8 = BOOL | NUMBER;
 
+/// The standard normal density at zero.
+pub const NORMAL_PEAK: f64 = FRAC_2_SQRT_PI * SQRT_2 / 4.0;
+
 /// The coefficients of `x` and `x³` under the sigmoid of [`ScalarOp::GeluTanh`].
 pub const GELU_TANH: [f64; 2] = [FRAC_2_SQRT_PI * SQRT_2, FRAC_2_SQRT_PI * SQRT_2 * 0.044715];
 
@@ -83,6 +86,7 @@ scalar_ops! {
     Erfc "erfc" 1 FLOAT "`1 - erf(x)`, accurate for large `x`.",
     Sigmoid "sigmoid" 1 INEXACT "`1 / (1 + e^-x)`.",
     Gelu "gelu" 1 FLOAT "`x (1 + erf(x / √2)) / 2`.",
+    GeluSlope "gelu_slope" 1 FLOAT "The derivative of `Gelu`, whose two terms share an exponential.",
     GeluTanh "gelu_tanh" 1 FLOAT "`x sigmoid(√(8 / π) (x + 0.044715 x³))`, which is GPT-2's form of `Gelu`.",
     Not "not" 1 BITS "Flips every bit; logical on `bool`.",
     Real "real" 1 COMPLEX "The real part.",

@@ -95,7 +95,8 @@ pub fn run_actor<J: Job>(mailbox: &Arc<Mailbox<J>>, worker: &mut impl Worker<J>)
                 }
             }
         }
-        if idle && worker.linger(&|| mailbox.has_mail()) && !mailbox.is_urgent() {
+        let is_calm = || !mailbox.is_urgent();
+        if idle && is_calm() && worker.linger(&|| mailbox.has_mail()) && is_calm() {
             // This never sleeps, so the actor always polls its worker before it does.
             if !mailbox.collect(Load::default(), &mut tracker.mail, false) {
                 break;

@@ -81,6 +81,24 @@ fn problems_for_cudnn_agree() {
     });
 }
 
+#[test]
+fn very_low_scores_have_finite_gradients() {
+    on_gpu(|gpu| {
+        for (positions, causal) in [(64, false), (64, true), (88, false), (128, false)] {
+            let noise = |seed| normal(&[1, 1, positions, 8], DType::BF16, seed).to(gpu);
+            let inputs =
+                [noise(1) * 0.1 + 8.0, noise(2) * 0.1 - 8.0, noise(3)].map(|x| x.requires_grad());
+            let y =
+                inputs[0].attention_with(&inputs[1], &inputs[2], Attention::new().causal(causal));
+            let gradients = (y * noise(4)).sum_all().backward().unwrap();
+            for input in &inputs {
+                let finite = gradients.wrt(input).isfinite().to_vec::<bool>().unwrap();
+                assert!(!finite.contains(&false), "{positions} positions, causal: {causal}");
+            }
+        }
+    });
+}
+
 /// How often cuDNN runs and plans for one variant, forward and backward.
 fn runs_and_plans(gpu: &Device) -> [usize; 2] {
     let log = events(gpu, || attend(gpu, DType::BF16, [2, 64, 64], true));
@@ -102,7 +120,9 @@ fn survives_a_wrong(tensor: &str, later_runs: usize) {
         if let Some(stderr) = stderr_of_repeat() {
             return assert_eq!(stderr.matches("warning: cuDNN's attention").count(), 1, "{stderr}");
         }
-        assert_eq!(runs_and_plans(gpu), [2 + later_runs, 4]);
+        // A pass that fails in place is tried again on copies, which takes two more plans.
+        let wrong = 2 - later_runs;
+        assert_eq!(runs_and_plans(gpu), [2 + wrong + later_runs, 4 + 2 * wrong]);
         assert_eq!(runs_and_plans(gpu), [later_runs, 0]);
     });
 }

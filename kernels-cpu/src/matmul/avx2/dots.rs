@@ -2,9 +2,10 @@
 
 use std::arch::x86_64::*;
 
-use super::tile::{first_lanes, load_some, prefetch};
+use super::tile::{first_lanes, load_some};
 use super::{LANES, SIZE, prefetch_distance};
 use crate::matmul::{Matrix, Product};
+use crate::simd::prefetch;
 use crate::strided::Ptr;
 use crate::walk::pieces;
 

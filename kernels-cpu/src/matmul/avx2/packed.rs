@@ -4,13 +4,12 @@
 //! it crosses that block. So `c` is written in rows, and `a` is copied only if its rows are scattered.
 
 use super::sweep::Sweep;
-use super::tile::{
-    HEIGHT, Panels, WIDTH, first_lanes, load, load_some, prefetch, store, strip, strips,
-};
+use super::tile::{HEIGHT, Panels, WIDTH, first_lanes, load, load_some, store, strip, strips};
 use super::{LANES, SIZE};
 use crate::copy;
 use crate::matmul::{Matrix, Product};
 use crate::scratch::with_workspace;
+use crate::simd::prefetch;
 use crate::strided::Ptr;
 use crate::walk::{Axis, pieces};
 

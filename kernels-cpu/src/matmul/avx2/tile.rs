@@ -9,6 +9,7 @@ use std::ops::Range;
 use super::sweep::Sweep;
 use super::{LANES, SIZE};
 use crate::matmul::Matrix;
+use crate::simd::prefetch;
 use crate::strided::Ptr;
 
 pub const HEIGHT: usize = 6;
@@ -225,10 +226,4 @@ pub unsafe fn load(at: Ptr) -> __m256 {
 pub unsafe fn store(at: Ptr, vector: __m256) {
     // SAFETY: the caller's promise.
     unsafe { at.cast::<[f32; LANES]>().write(transmute::<__m256, [f32; LANES]>(vector)) }
-}
-
-#[inline(always)]
-pub fn prefetch(at: Ptr) {
-    // SAFETY: a prefetch of any address is harmless, and every x86-64 processor has it.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
 }

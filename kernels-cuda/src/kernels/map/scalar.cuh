@@ -85,6 +85,11 @@ template <class T> INLINE T Sigmoid(T x) {
 
 template <class T> INLINE T Gelu(T x) { return Erfc(x * T(-0.7071067811865476)) * T(0.5) * x; }
 
+template <class T> INLINE T GeluSlope(T x) {
+    const T below = Erf(x * T(0.7071067811865476)) * T(0.5) + T(0.5);
+    return below + x * T(0.3989422804014327) * Exp(x * x * T(-0.5));
+}
+
 template <class T> INLINE T GeluTanh(T x) {
     return x * Sigmoid(x * (T(1.5957691216057308) + T(0.07135481627260025) * x * x));
 }

@@ -3,6 +3,7 @@
 //!
 //! All agree on `stats`, so any may go backward from another's forward pass.
 
+mod arrangement;
 mod library;
 mod plain;
 mod tiled;
@@ -13,6 +14,7 @@ use cantus_runtime::{Allocator, Result};
 
 use crate::kernels::strided::Strided;
 use crate::launcher::Launcher;
+use arrangement::Arrangement;
 
 #[derive(Clone, Copy)]
 pub struct Attention {
@@ -29,12 +31,20 @@ impl Attention {
         inputs: &[Strided],
         outputs: &[Strided],
     ) -> Result<()> {
-        let solved = library::suits(self, inputs)
-            && launcher.can_solve(&library::problem(self, inputs))?
-            && trial::passes(self, launcher, inputs)?
-            && library::run(self, launcher, inputs, outputs)?;
+        if library::suits(self, launcher.architecture(), inputs) {
+            let mut refused: Option<[Arrangement; 3]> = None;
+            for in_place in [true, false] {
+                let arrangements = library::presented(inputs, in_place).map(|(kind, _)| kind);
+                if refused.replace(arrangements) != Some(arrangements)
+                    && launcher.can_solve(&library::problem(self, inputs, in_place))?
+                    && trial::passes(self, launcher, inputs, arrangements)?
+                    && library::run(self, launcher, inputs, in_place, outputs)?
+                {
+                    return Ok(());
+                }
+            }
+        }
         match tiled::width(inputs) {
-            _ if solved => Ok(()),
             Some(width) => tiled::run(self, launcher, width, inputs, outputs),
             None => plain::run(self, launcher, inputs, outputs),
         }

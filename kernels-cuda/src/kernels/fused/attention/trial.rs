@@ -12,6 +12,7 @@ use cantus_runtime::op::{Direction, Distribution, Fill};
 use cantus_runtime::{Buffer, DType, ErrorKind, Result, bf16, f16};
 use parking_lot::Mutex;
 
+use super::arrangement::Arrangement;
 use super::{Attention, library, plain};
 use crate::kernels::fill;
 use crate::kernels::strided::Strided;
@@ -33,6 +34,8 @@ struct Variant {
     shares_heads: bool,
     /// Of keys and of values.
     widths: [usize; 2],
+    /// Of queries, keys and values. cuDNN has been known to ignore strides.
+    arrangements: [Arrangement; 3],
 }
 
 /// Whether cuDNN may be given attention on inputs like these.
@@ -40,6 +43,7 @@ pub fn passes(
     attention: Attention,
     launcher: &mut dyn Launcher,
     inputs: &[Strided],
+    arrangements: [Arrangement; 3],
 ) -> Result<bool> {
     static VERDICTS: LazyLock<Mutex<HashMap<Variant, bool>>> = LazyLock::new(Mutex::default);
     let variant = Variant {
@@ -49,6 +53,7 @@ pub fn passes(
         causal: attention.causal,
         shares_heads: inputs[0].shape[1] != inputs[1].shape[1],
         widths: [inputs[1].shape[3], inputs[2].shape[3]],
+        arrangements,
     };
     // Held throughout, so that a second device waits for the first one's verdict.
     let mut verdicts = VERDICTS.lock();
@@ -68,30 +73,32 @@ fn hold(attention: Attention, launcher: &mut dyn Launcher, variant: Variant) -> 
     let [k, v] = [width, values].map(|width| [2, groups, keys, width]);
     let mut held: Vec<Buffer> = Vec::new();
     // Outputs start as noise too, so that one which is left unwritten cannot pass.
-    let mut noise = |launcher: &mut dyn Launcher, shapes: &[&[usize]]| -> Result<Vec<Strided>> {
-        let draw = |shape: &&[usize]| {
-            let (tensor, buffer) = match <[usize; 4]>::try_from(*shape) {
-                Ok(shape) => library::by_position(shape, dtype, attention.scratch)?,
-                Err(_) => Strided::temporary(shape, DType::F32, attention.scratch)?,
+    let mut noise = |launcher: &mut dyn Launcher, shapes: &[&[usize]], kinds: &[Arrangement]| {
+        let draw = |(i, shape): (usize, &&[usize])| {
+            let kind = kinds.get(i).unwrap_or(&Arrangement::BY_POSITION);
+            let ([tensor, whole], buffer) = match <[usize; 4]>::try_from(*shape) {
+                Ok(shape) => kind.temporary(shape, dtype, attention.scratch)?,
+                Err(_) => Strided::temporary(shape, DType::F32, attention.scratch)
+                    .map(|(tensor, buffer)| ([tensor.clone(), tensor], buffer))?,
             };
             held.push(buffer);
             let (distribution, stream) = (Distribution::Normal, held.len() as u64);
-            fill::run(launcher, &Fill::Random { distribution, key: 0, stream }, &tensor)?;
+            fill::run(launcher, &Fill::Random { distribution, key: 0, stream }, &whole)?;
             Ok(tensor)
         };
-        shapes.iter().map(draw).collect()
+        shapes.iter().enumerate().map(draw).collect::<Result<Vec<Strided>>>()
     };
-    let mut inputs = noise(launcher, &[&q, &k, &v])?;
+    let mut inputs = noise(launcher, &[&q, &k, &v], &variant.arrangements)?;
     let mut results: Vec<&[usize]> = vec![&y, &y[..3]];
     if direction == Direction::Backward {
-        inputs.extend(noise(launcher, &[&y, &y[..3], &y])?);
+        inputs.extend(noise(launcher, &[&y, &y[..3], &y], &[])?);
         let forward = Attention { direction: Direction::Forward, ..attention };
         plain::run(forward, launcher, &inputs[..3], &inputs[3..5])?;
         results = vec![&q, &k, &v];
     }
-    let (wanted, got) = (noise(launcher, &results)?, noise(launcher, &results)?);
+    let (wanted, got) = (noise(launcher, &results, &[])?, noise(launcher, &results, &[])?);
     plain::run(attention, launcher, &inputs, &wanted)?;
-    let mut complaint = match library::run(attention, launcher, &inputs, &got) {
+    let mut complaint = match library::run(attention, launcher, &inputs, true, &got) {
         Ok(false) => return Ok(false),
         Ok(true) => None,
         Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
@@ -128,7 +135,7 @@ fn warn(complaint: &str) {
         let _ = writeln!(
             std::io::stderr(),
             "cantus: warning: cuDNN's attention failed a check against the plain kernels \
-             ({complaint}), so those are used instead. Results are not affected, but speed is."
+             ({complaint}), so a slower way is taken. Results are not affected, but speed is."
         );
     });
 }
