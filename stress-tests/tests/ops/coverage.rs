@@ -1,66 +1,25 @@
-//! A public op cannot go without a test: the names in the library's source must all be accounted for.
-
-use std::fs;
-use std::path::{Path, PathBuf};
+//! A public op cannot go without a test: the names in the record of the API must all be accounted for.
 
 use crate::{absurd, table};
 
 /// They describe, read, differentiate or extend tensors, or build options.
-const NOT_OPS: &str = "failed attempt shape dims dim rank numel dtype device read to_vec item wait is_ready \
+const NOT_OPS: &str = "failed attempt graph shape dims dim rank numel dtype device read to_vec item wait is_ready \
     requires_grad is_tracked backward backward_with custom kernel";
 
-fn is_name(word: &str) -> bool {
-    word.starts_with(|c: char| c.is_ascii_lowercase())
-        && word.chars().all(|c| c == '_' || c.is_ascii_alphanumeric())
-}
-
-/// The methods of `impl Tensor` blocks. A row of a macro there starts with its method's name, which
-/// its `_with` or `_like` form may follow.
-fn methods(source: &str) -> Vec<String> {
-    let (mut names, mut in_impl, mut in_macro) = (Vec::new(), false, false);
-    for line in source.lines() {
-        if !line.is_empty() && !line.starts_with(' ') {
-            in_impl = line == "impl Tensor {";
-        } else if in_impl && line.ends_with("! {") {
-            in_macro = true;
-        } else if line == "    }" {
-            in_macro = false;
-        } else if in_macro {
-            let words = line.split_whitespace().take_while(|word| is_name(word)).enumerate();
-            let is_method = |&(turn, word): &(usize, &str)| {
-                turn == 0 || word.ends_with("_with") || word.ends_with("_like")
-            };
-            names.extend(words.filter(is_method).map(|(_, word)| word.to_owned()));
-        } else if in_impl {
-            names.extend(declared(line.trim_start()).map(str::to_owned));
-        }
-    }
-    names
-}
-
-fn declared(line: &str) -> Option<&str> {
-    line.strip_prefix("pub fn ")?.split(['(', '<']).next()
-}
-
-fn methods_under(folder: &Path) -> Vec<String> {
-    let of = |entry: std::io::Result<fs::DirEntry>| match entry.unwrap().path() {
-        path if path.is_dir() => methods_under(&path),
-        path => methods(&fs::read_to_string(path).unwrap()),
-    };
-    fs::read_dir(folder).unwrap().flat_map(of).collect()
-}
-
-fn source() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../api/src")
+/// What follows `prefix` in the names of the record, for the items whose description starts with `kind`.
+fn recorded(prefix: &str, kind: &str) -> Vec<&'static str> {
+    let items = include_str!("../../../api/public-api.txt").lines().filter_map(|line| {
+        let (name, description) = line.strip_prefix(prefix)?.split_once(": ")?;
+        (description.starts_with(kind) && !name.contains("::")).then_some(name)
+    });
+    Vec::from_iter(items)
 }
 
 fn public_ops() -> Vec<String> {
-    let root = source();
-    let mut names = methods_under(&root.join("tensor"));
-    let stablehlo = fs::read_to_string(root.join("stablehlo.rs")).unwrap();
-    names.extend(stablehlo.lines().filter_map(declared).map(|name| format!("stablehlo::{name}")));
+    let mut names = Vec::from_iter(recorded("Tensor::", "fn").into_iter().map(str::to_owned));
+    names.extend(recorded("stablehlo::", "fn").iter().map(|name| format!("stablehlo::{name}")));
     for known in ["matmul", "erfc", "zeros_like", "conv2d_with", "einsum", "stablehlo::pad"] {
-        assert!(names.iter().any(|name| name == known), "the scan no longer finds `{known}`");
+        assert!(names.iter().any(|name| name == known), "the record no longer gives `{known}`");
     }
     names
 }
@@ -87,28 +46,20 @@ fn every_public_op_has_an_entry() {
     assert!(names.is_empty(), "none of the {} entries covers {names:?}", entries.len());
 }
 
-/// They take no value that could be absurd, or are traits, or types that another call gives or takes.
-const WITHOUT_ARGUMENTS: &str = "failed attempt shape dims rank numel dtype device is_ready is_tracked custom \
-    no_grad_async autocast_async Differentiable Outcome Tree Pullback Attend Pairing Summary Batches \
-    Dataset Position Selection";
-
-/// The names that a module's `pub use` lines give.
-fn exported(module: &str) -> Vec<String> {
-    let text = fs::read_to_string(source().join(module).join("mod.rs")).unwrap();
-    let lists = text
-        .split("\npub use ")
-        .skip(1)
-        .filter_map(|rest| rest.split(';').next()?.rsplit("::").next());
-    let words = lists.flat_map(|list| list.split(|c: char| c != '_' && !c.is_alphanumeric()));
-    words.filter(|word| !word.is_empty() && !word.ends_with("Options")).map(str::to_owned).collect()
-}
+/// They take no value that could be absurd, or are types that another call gives or takes.
+const WITHOUT_ARGUMENTS: &str = "failed attempt shape dims rank numel dtype device is_ready \
+    is_tracked custom Pullback Attend Summary Batches Position Selection";
 
 #[test]
 fn every_public_op_layer_and_transform_is_given_arbitrary_arguments() {
     let mut names = public_ops();
-    names.extend(["nn", "optim", "data", "parallel", "transform"].into_iter().flat_map(exported));
+    for module in ["nn::", "optim::", "data::", "parallel::", "transform::"] {
+        let items = [recorded(module, "fn"), recorded(module, "struct")].concat();
+        names
+            .extend(items.into_iter().filter(|name| !name.ends_with("Options")).map(str::to_owned));
+    }
     for known in ["Lstm", "AdamW", "Loader", "all_gather", "hessian"] {
-        assert!(names.iter().any(|name| name == known), "the scan no longer finds `{known}`");
+        assert!(names.iter().any(|name| name == known), "the record no longer gives `{known}`");
     }
     let is_called = |name: &str, text: &str| {
         text.match_indices(name).any(|(at, _)| {
