@@ -44,7 +44,7 @@ def cells(program: str, name: str) -> list[str]:
     return [
         f"`{name}`",
         str(step.get("kernel", 0)),
-        str(step.get("cublas", "none logged")),
+        str(step.get("cublas", 0)),
         str(step.get("convolution", 0) + step.get("attention", 0)),
         str(step["buffers"]),
         f"{after['peak']:,}",

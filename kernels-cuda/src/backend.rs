@@ -1,5 +1,6 @@
 //! The door through which the runtime reaches a GPU. It lives on the actor's thread, where the
-//! context is current, and waits for the GPU only to try cuDNN out or after the driver has failed.
+//! context is current, and waits for the GPU only to try cuDNN out, to forget its plans, or after the
+//! driver has failed.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
@@ -9,7 +10,7 @@ use std::sync::atomic::Ordering;
 use cantus_runtime::op::{Direction, Fused, Program};
 use cantus_runtime::trace::Timed;
 use cantus_runtime::{
-    Allocator, Backend, Check, Device, Error, ErrorKind, Fence, Op, Operand, Result, bail, error,
+    Allocator, Backend, Check, Device, Error, ErrorKind, Fence, Op, Operand, Result, error,
 };
 
 use crate::blas::Blas;
@@ -83,13 +84,6 @@ impl Backend for Cuda {
         output: Operand<'_>,
         scratch: &'static Allocator,
     ) -> Result<()> {
-        if let Op::Custom(_) = op {
-            bail!(
-                Device,
-                "a custom kernel is CPU code and cannot run on a GPU; move its inputs with \
-                 `.to(&Device::cpu(0))`, and its result back"
-            );
-        }
         let outcome = kernels::launch(self, op, inputs, output, scratch);
         self.diagnose(outcome)
     }

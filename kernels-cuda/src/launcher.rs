@@ -126,7 +126,7 @@ pub struct Problem {
     pub tensors: Vec<Geometry>,
 }
 
-/// Queues work on a device's compute stream, in order. Only `read` waits for the device.
+/// Queues work on a device's compute stream, in order. But for `read`, a call rarely waits for it.
 pub trait Launcher {
     /// Compiles the kernel if it is new, and launches it.
     fn launch(&mut self, launch: Launch<'_>) -> Result<()>;

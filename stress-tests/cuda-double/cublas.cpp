@@ -1,9 +1,11 @@
 // The double of cuBLAS: a naive strided, batched product on a stream of the driver's double. It
-// refuses what cuBLAS documents as invalid. It sums in double precision and never uses TF32.
+// refuses what cuBLAS documents as invalid. It sums in double precision. TF32 cuts the
+// factors of `f32` short.
 
 #include <algorithm>
 #include <complex>
 #include <cstring>
+#include <type_traits>
 #include <vector>
 
 #include "driver/driver.h"
@@ -73,12 +75,24 @@ struct Matrices {
 struct Product {
     Matrices a, b, c;
     long batches;
+    bool is_tf32;
 };
+
+template <class Scale>
+Scale factor(Scale value, bool is_tf32) {
+    if constexpr (std::is_same_v<Scale, float>) {
+        std::uint32_t bits;
+        std::memcpy(&bits, &value, sizeof bits);
+        bits &= is_tf32 ? ~0x1fffu : ~0u;
+        std::memcpy(&value, &bits, sizeof bits);
+    }
+    return value;
+}
 
 // Elements are `Stored`, alpha and beta are `Scale`, and sums are `Sum`.
 template <class Stored, class Scale, class Sum>
 void multiply(const Product& product, Sum alpha, Sum beta) {
-    const auto& [a, b, c, batches] = product;
+    const auto& [a, b, c, batches, is_tf32] = product;
     std::vector<Sum> left(a.rows * a.columns), sums(c.rows);
     for (long batch = 0; batch < batches; batch++) {
         const auto at = [&](const Matrices& matrices, long row, long column) -> Stored& {
@@ -86,12 +100,12 @@ void multiply(const Product& product, Sum alpha, Sum beta) {
         };
         for (long inner = 0; inner < a.columns; inner++) {
             for (long row = 0; row < a.rows; row++)
-                left[inner * a.rows + row] = Scale(at(a, row, inner));
+                left[inner * a.rows + row] = factor(Scale(at(a, row, inner)), is_tf32);
         }
         for (long column = 0; column < c.columns; column++) {
             std::fill(sums.begin(), sums.end(), Sum());
             for (long inner = 0; inner < a.columns; inner++) {
-                const Sum right = Scale(at(b, inner, column));
+                const Sum right = factor(Scale(at(b, inner, column)), is_tf32);
                 for (long row = 0; row < c.rows; row++)
                     sums[row] += left[inner * a.rows + row] * right;
             }
@@ -169,7 +183,8 @@ Blas cublasGemmStridedBatchedEx(Handle* handle, Operation on_a, Operation on_b, 
     const Product product = {{a, on_a, m, k, lda, a_stride},
                              {b, on_b, k, n, ldb, b_stride},
                              {c, Operation::none, m, n, ldc, c_stride},
-                             batches};
+                             batches,
+                             compute == Compute::tf32};
     if (!product.a.is_valid() || !product.b.is_valid() || !product.c.is_valid() || batches < 0 ||
         !alpha || !beta) {
         refuse(invalid_value, "a product has an invalid size, operation or leading dimension");

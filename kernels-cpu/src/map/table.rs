@@ -3,8 +3,6 @@
 //! A new op is one line in each kind of dtype that it takes. Half types appear only in selections and
 //! casts, because the planner does their arithmetic in `f32`. A `bool` is a `u8` that is 0 or 1.
 
-use std::f64::consts::FRAC_1_SQRT_2;
-
 use cantus_runtime::op::ScalarOp::{self, *};
 use cantus_runtime::op::{GELU_TANH, NORMAL_PEAK};
 use cantus_runtime::{DType, Element, Scalar, bf16, c64, c128, f16};
@@ -13,6 +11,7 @@ use libm::Libm;
 use num_complex::Complex as Parts;
 
 use super::tile::{self, Tile, calls, tile};
+use crate::math::wide::{divide_down, divide_floats, normal_below, power, sigmoid, signed_power};
 use crate::math::{complex, single};
 use crate::number::{Number, larger, smaller, with_number};
 use crate::simd::vectorized;
@@ -343,48 +342,4 @@ fn waves(angles: &[f32], out: &mut [f32], fast: impl Fn(f32) -> f32, exact: fn(f
             .filter(|(_, x)| too_large(**x))
             .for_each(|(y, &x)| *y = exact(x));
     }
-}
-
-fn normal_below(x: f64) -> f64 {
-    libm::erfc(-x * FRAC_1_SQRT_2) * 0.5
-}
-
-fn sigmoid(x: f64) -> f64 {
-    let small = (-x.abs()).exp();
-    (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
-}
-
-fn power(mut base: u64, mut exponent: u64) -> u64 {
-    let mut product = 1u64;
-    while exponent > 0 {
-        product = product.wrapping_mul(if exponent & 1 == 1 { base } else { 1 });
-        (base, exponent) = (base.wrapping_mul(base), exponent >> 1);
-    }
-    product
-}
-
-fn signed_power(base: i64, exponent: i64) -> i64 {
-    if exponent < 0 && base.unsigned_abs() != 1 {
-        return 0;
-    }
-    power(base as u64, exponent.unsigned_abs()) as i64
-}
-
-/// The quotient rounded down, and the remainder with the divisor's sign.
-fn divide_down(a: i64, b: i64) -> (i64, i64) {
-    let (quotient, rest) = (a.wrapping_div(b), a.wrapping_rem(b));
-    if rest != 0 && (rest < 0) != (b < 0) { (quotient - 1, rest + b) } else { (quotient, rest) }
-}
-
-/// The same for floats. The quotient comes from the exact remainder, since `a / b` may round up.
-#[inline(always)]
-fn divide_floats(a: f64, b: f64) -> (f64, f64) {
-    let rest = a % b;
-    let crossed = rest != 0.0 && (rest < 0.0) != (b < 0.0);
-    let quotient = match ((a - rest) / b - f64::from(crossed)).round() {
-        _ if b == 0.0 => a / b,
-        0.0 => 0f64.copysign(a / b),
-        quotient => quotient,
-    };
-    (quotient, if crossed { rest + b } else { rest.copysign(b) })
 }

@@ -3,3 +3,4 @@
 
 pub mod complex;
 pub mod single;
+pub mod wide;

@@ -58,26 +58,50 @@ fn in_octaves(x: f32) -> (i32, f32) {
 }
 
 /// `e^r`, for `|r| <= 0.347`.
-#[inline(always)]
-fn exp_near_zero(r: f32) -> f32 {
-    polynomial(
-        r,
-        [1.0, 1.0, 0.499_999_94, 0.166_665_21, 0.041_668_28, 0.008_368_690_5, 0.001_381_951_3],
-    )
-}
+const EXP: [f32; 7] =
+    [1.0, 1.0, 0.499_999_94, 0.166_665_21, 0.041_668_28, 0.008_368_690_5, 0.001_381_951_3];
 
 /// `e^x`, for `|x| <= 87`.
 #[inline(always)]
 fn exp_in_range(x: f32) -> f32 {
     let (n, r) = in_octaves(x);
-    exp_near_zero(r) * power_of_two(n)
+    polynomial(r, EXP) * power_of_two(n)
 }
 
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     let (n, r) = in_octaves(at_most(at_least(x, -104.0), 89.0));
     // Two factors reach both the subnormals and infinity, with one rounding.
-    exp_near_zero(r) * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1))
+    polynomial(r, EXP) * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1))
+}
+
+/// The method of [`exp`] up to `e^44`, a stage at a time. One vector's stages wait for each
+/// other, so the processor is busy only if those of several vectors alternate.
+#[inline(always)]
+pub fn exp_side_by_side<const N: usize>(mut x: [f32; N]) -> [f32; N] {
+    // The sum's low bits are the exponent field of `2^(n + 64)`, which is normal for all results.
+    const ROUNDER: f32 = ((3 << 22) + 127 + 64) as f32;
+    const UNDO: f32 = f32::from_bits((127 - 64) << 23);
+    let (mut shifted, mut sum) = ([0.0; N], [EXP[6]; N]);
+    macro_rules! stages {
+        ($i:ident: $($stage:expr;)*) => {$(for $i in 0..N { $stage })*};
+    }
+    stages! { i:
+        x[i] = if x[i] < -125.0 { -125.0 } else { x[i] };
+        x[i] = if x[i] > 44.0 { 44.0 } else { x[i] };
+        shifted[i] = x[i].mul_add(LOG2_E, ROUNDER);
+        x[i] = (shifted[i] - ROUNDER).mul_add(-LN_2, x[i]);
+        x[i] = (shifted[i] - ROUNDER).mul_add(-LN_2_REST, x[i]);
+        sum[i] = sum[i].mul_add(x[i], EXP[5]);
+        sum[i] = sum[i].mul_add(x[i], EXP[4]);
+        sum[i] = sum[i].mul_add(x[i], EXP[3]);
+        sum[i] = sum[i].mul_add(x[i], EXP[2]);
+        sum[i] = sum[i].mul_add(x[i], EXP[1]);
+        sum[i] = sum[i].mul_add(x[i], EXP[0]);
+        sum[i] *= f32::from_bits(shifted[i].to_bits() << 23);
+        sum[i] *= UNDO;
+    }
+    sum
 }
 
 #[inline(always)]

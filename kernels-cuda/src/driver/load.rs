@@ -231,7 +231,7 @@ fn preload(path: &Path) -> Result<(), String> {
 }
 
 #[cfg(unix)]
-fn file_of(address: *const c_void) -> Option<PathBuf> {
+pub fn file_of(address: *const c_void) -> Option<PathBuf> {
     use std::os::unix::ffi::OsStrExt;
 
     // SAFETY: `Dl_info` holds only pointers, which may be null.
@@ -246,6 +246,6 @@ fn file_of(address: *const c_void) -> Option<PathBuf> {
 }
 
 #[cfg(not(unix))]
-fn file_of(_: *const c_void) -> Option<PathBuf> {
+pub fn file_of(_: *const c_void) -> Option<PathBuf> {
     None
 }

@@ -5,7 +5,7 @@
 use cantus_runtime::{Allocator, Buffer, DType, Result};
 
 use super::kernel::{Kernel, NUMBER, PACK, RESIDENT_BLOCKS, THREADS, WARP_SHUFFLE};
-use super::reduce::Partials;
+use super::reduce::{FEWEST_LOADS, MOST_LOADS, Partials};
 use super::strided::Strided;
 use super::walk::{VECTOR_BYTES, Walk};
 use crate::launcher::Launcher;
@@ -15,11 +15,6 @@ pub const COLUMNS: &str = include_str!("columns.cuh");
 /// The packs of a row that a block takes, which make a cache line.
 const SPAN: usize = 8;
 const TEAM: usize = THREADS / SPAN;
-
-/// Parts are made to fill the GPU only while each thread keeps this many loads, and always before it
-/// has more than the most.
-const FEWEST_LOADS: usize = 16;
-const MOST_LOADS: usize = 512;
 
 /// How a matrix is dealt to blocks, as `columns.cuh` expects.
 pub struct Columns {

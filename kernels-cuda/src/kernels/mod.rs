@@ -1,8 +1,8 @@
 //! The primitives as CUDA kernels: for each, a Rust file that plans launches and the source it runs.
 //!
-//! A source depends on dtypes and on the kind of layout, never on sizes or scalars, because each new
-//! one costs a compile. Work is split by shape alone, and floats never meet an atomic, so results
-//! repeat bit for bit. Scratch is dropped as soon as its last launch is queued.
+//! A source depends on dtypes, the kind of layout and a few classes of size, never on scalars, because
+//! each new one costs a compile. Work is split by shape alone, and floats never meet an atomic, so
+//! results repeat bit for bit. Scratch is dropped as soon as its last launch is queued.
 
 mod columns;
 mod contract;
@@ -43,7 +43,11 @@ pub fn launch(
     match op {
         // Even with nothing to write to, its indices must be checked.
         Op::Scatter(write, axis) => scatter::run(launcher, *write, *axis, inputs, output, scratch),
-        Op::Custom(_) => bail!(Argument, "a custom kernel runs on the host"),
+        Op::Custom(_) => bail!(
+            Device,
+            "a custom kernel is CPU code and cannot run on a GPU; move its inputs with \
+             `.to(&Device::cpu(0))`, and its result back"
+        ),
         _ if output.len() == 0 => Ok(()),
         Op::Fill(fill, ..) => fill::run(launcher, fill, output),
         Op::Copy => copy::run(launcher, &inputs[0], output),

@@ -20,8 +20,8 @@ const BATCH: usize = 4;
 
 /// Parts are made to fill the GPU only while each thread keeps this many loads, and always before
 /// it has more than the most.
-const FEWEST_LOADS: usize = 16;
-const MOST_LOADS: usize = 512;
+pub const FEWEST_LOADS: usize = 16;
+pub const MOST_LOADS: usize = 512;
 
 /// The bytes of a value with its position.
 const LEADER_BYTES: usize = 16;

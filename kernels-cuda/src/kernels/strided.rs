@@ -56,6 +56,14 @@ impl Strided {
         self.steps.iter().all(|&step| step == 0)
     }
 
+    /// The same with two axes exchanged.
+    pub fn swapped(&self, a: usize, b: usize) -> Self {
+        let mut view = self.clone();
+        view.shape.swap(a, b);
+        view.steps.swap(a, b);
+        view
+    }
+
     /// The same with length one on the broadcast axes that `chosen` accepts.
     pub fn unbroadcast(&self, chosen: impl Fn(usize) -> bool) -> Self {
         let len = |(axis, &len): (usize, &usize)| match self.steps[axis] {

@@ -72,8 +72,9 @@ fn open() -> Result<Nccl> {
     let mut version = 0;
     // SAFETY: it writes one integer.
     unsafe { get_version(&mut version) };
+    let file = load::Found { path: load::file_of(get_version as *const _), version: None };
     Ok(Nccl {
-        found: format!("{path} ({}.{})", version / 10_000, version / 100 % 100),
+        found: format!("{file} ({}.{})", version / 10_000, version / 100 % 100),
         error_string: symbol!("ncclGetErrorString"),
         unique_id: symbol!("ncclGetUniqueId"),
         init_all: symbol!("ncclCommInitAll"),

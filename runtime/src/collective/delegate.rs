@@ -3,6 +3,7 @@
 //! They run on a thread of their own, one at a time. When one takes too long its caller gives up, and
 //! the call keeps whatever it owns.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::Duration;
@@ -28,7 +29,7 @@ pub fn set_timeout(limit: Duration) {
 pub struct Delegate {
     library: &'static str,
     calls: Sender<Box<dyn FnOnce() + Send>>,
-    stuck: AtomicBool,
+    stuck: Arc<AtomicBool>,
 }
 
 impl Delegate {
@@ -36,8 +37,12 @@ impl Delegate {
     pub fn start(library: &'static str) -> Self {
         let (calls, queue) = channel::<Box<dyn FnOnce() + Send>>();
         let thread = std::thread::Builder::new().name(format!("cantus {library}"));
-        let _ = thread.spawn(move || queue.into_iter().for_each(|call| call()));
-        Self { library, calls, stuck: AtomicBool::new(false) }
+        let stuck = Arc::new(AtomicBool::new(false));
+        let given_up = stuck.clone();
+        // A call whose caller has given up must not begin: what it works on may have been aborted.
+        let wanted = queue.into_iter().filter(move |_| !given_up.load(Ordering::Relaxed));
+        let _ = thread.spawn(move || wanted.for_each(|call| call()));
+        Self { library, calls, stuck }
     }
 
     /// Runs `call`, and waits for it for at most `limit`. Once a call has run out of time, all fail.
@@ -52,10 +57,10 @@ impl Delegate {
         let _ = self.calls.send(Box::new(move || drop(reply.send(call()))));
         match outcome.recv_timeout(limit) {
             Ok(result) => result,
-            Err(RecvTimeoutError::Disconnected) => {
+            Err(RecvTimeoutError::Disconnected) if !self.is_stuck() => {
                 bail!(Device, "the thread of {library} has died")
             }
-            Err(RecvTimeoutError::Timeout) => {
+            Err(_) => {
                 self.stuck.store(true, Ordering::Relaxed);
                 bail!(
                     Device,
@@ -69,5 +74,28 @@ impl Delegate {
     /// Whether a call has run out of time.
     pub fn is_stuck(&self) -> bool {
         self.stuck.load(Ordering::Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_that_was_given_up_in_the_queue_never_begins() {
+        let delegate = Delegate::start("a library");
+        let ((began, has_begun), (release, released)) = (channel(), channel::<()>());
+        let (ran, has_run) = channel();
+        let hang = move || {
+            began.send(()).unwrap();
+            Ok(released.recv())
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| delegate.run(Duration::from_secs(60), hang));
+            has_begun.recv().unwrap();
+            assert!(delegate.run(Duration::ZERO, move || Ok(ran.send(()))).is_err());
+            drop(release);
+        });
+        assert!(has_run.recv().is_err());
     }
 }

@@ -40,6 +40,8 @@ impl Update<'_> {
         }
         let dtype_of = |i: usize| inputs.get(i).map(|input| input.dtype());
         self.program.check(dtype_of)?;
+        let can_fail = self.program.steps().iter().any(|step| step.op.can_fail(step.dtype));
+        ensure!(!can_fail, Argument, "an update cannot divide integers, which might fail halfway");
         let results =
             self.program.results().iter().map(|&arg| self.program.dtype_of(arg, dtype_of));
         let same = results.eq(self.states.iter().map(|state| Some(state.dtype())));

@@ -47,14 +47,8 @@ bool has_peer_access() { return setting("CUDA_DOUBLE_PEER_ACCESS", 1); }
 // By `CUdevice_attribute`; negative if the double does not know it.
 int attribute_value(int attribute) {
     switch (attribute) {
-        case 1: return max_threads;
-        case 8: return 48 << 10;  // shared memory per block
-        case 10: return 32;       // warp size
-        case 16: return 4;        // multiprocessors
-        case 19: return 1;        // can map host memory
-        case 41: return 1;        // unified addressing
-        case 75: return 8;        // compute capability, major
-        case 76: return 0;        // and minor
+        case 75: return 8;  // compute capability, major
+        case 76: return 0;  // and minor
         default: return -1;
     }
 }

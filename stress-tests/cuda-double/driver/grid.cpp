@@ -93,18 +93,15 @@ bool waits_at(const Fiber& fiber, const Arrival& point) {
 // Releases the lanes that `point` names, if they have all arrived there.
 bool release(Fiber* warp, unsigned lanes, Arrival point) {
     const auto named = [&](unsigned lane) { return lane < lanes && (point.mask >> lane & 1); };
-    unsigned votes = 0;
     for (unsigned lane = 0; lane < lanes; lane++) {
         if (!named(lane)) continue;
         if (!waits_at(warp[lane], point)) return false;
-        votes |= unsigned(warp[lane].arrival.value & 1) << lane;
     }
     bool released = false;
     for (unsigned lane = 0; lane < lanes; lane++) {
         if (!named(lane)) continue;
         const unsigned source = warp[lane].arrival.source_lane;
-        const auto shuffled = named(source) ? warp[source].arrival.value : ~0ull;
-        warp[lane].answer = point.meeting == Meeting::ballot ? votes : shuffled;
+        warp[lane].answer = named(source) ? warp[source].arrival.value : ~0ull;
         warp[lane].state = State::ready;
         released = true;
     }

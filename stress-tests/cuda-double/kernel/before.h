@@ -52,13 +52,6 @@ constexpr int warpSize = 32;
 static inline void __syncthreads(int line = __builtin_LINE()) {
     cuda_double::meet({cuda_double::Meeting::barrier, line, 0, 0, 0});
 }
-static inline void __syncwarp(unsigned mask = ~0u) {
-    cuda_double::meet({cuda_double::Meeting::warp, 0, mask, 0, 0});
-}
-static inline unsigned __ballot_sync(unsigned mask, int vote, int line = __builtin_LINE()) {
-    return cuda_double::meet({cuda_double::Meeting::ballot, line, mask, 0, vote != 0});
-}
-static inline void __threadfence() {}
 
 #define DOUBLE_SHUFFLE(name, source)                                                            \
     template <class T>                                                                          \
@@ -69,8 +62,6 @@ static inline void __threadfence() {}
     }
 DOUBLE_SHUFFLE(__shfl_sync, by & (width - 1))
 DOUBLE_SHUFFLE(__shfl_down_sync, self + by)
-DOUBLE_SHUFFLE(__shfl_up_sync, self - by)
-DOUBLE_SHUFFLE(__shfl_xor_sync, self ^ by)
 
 // Threads take turns only where they meet, so a plain update is atomic.
 #define DOUBLE_ATOMIC(name, T, updated)          \
@@ -79,30 +70,14 @@ DOUBLE_SHUFFLE(__shfl_xor_sync, self ^ by)
         *address = updated;                      \
         return old;                              \
     }
-#define DOUBLE_ATOMICS(T)                                           \
-    DOUBLE_ATOMIC(atomicAdd, T, old + value)                        \
-    DOUBLE_ATOMIC(atomicAnd, T, old & value)                        \
-    DOUBLE_ATOMIC(atomicOr, T, old | value)                         \
-    DOUBLE_ATOMIC(atomicExch, T, value)                             \
-    DOUBLE_ATOMIC(atomicMin, T, value < old ? value : old)          \
-    DOUBLE_ATOMIC(atomicMax, T, value > old ? value : old)          \
-    static inline T atomicCAS(T* address, T expected, T value) {    \
-        const T old = *address;                                     \
-        if (old == expected) *address = value;                      \
-        return old;                                                 \
-    }
-DOUBLE_ATOMICS(int)
-DOUBLE_ATOMICS(unsigned)
-DOUBLE_ATOMICS(unsigned long long)
-DOUBLE_ATOMIC(atomicMin, long long, value < old ? value : old)
-DOUBLE_ATOMIC(atomicMax, long long, value > old ? value : old)
+DOUBLE_ATOMIC(atomicAdd, unsigned, old + value)
+DOUBLE_ATOMIC(atomicAdd, unsigned long long, old + value)
+DOUBLE_ATOMIC(atomicMax, unsigned long long, value > old ? value : old)
 
 #define DOUBLE_BIT_CAST(name, From, To) \
     static inline To name(From from) { return cuda_double::bits<To>(from); }
 DOUBLE_BIT_CAST(__float_as_uint, float, unsigned)
-DOUBLE_BIT_CAST(__float_as_int, float, int)
 DOUBLE_BIT_CAST(__uint_as_float, unsigned, float)
-DOUBLE_BIT_CAST(__int_as_float, int, float)
 DOUBLE_BIT_CAST(__double_as_longlong, double, long long)
 DOUBLE_BIT_CAST(__longlong_as_double, long long, double)
 
@@ -110,11 +85,6 @@ static inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long 
 static inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
     return (unsigned __int128)a * b >> 64;
 }
-static inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
-static inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
-static inline int __ffs(int x) { return __builtin_ffs(x); }
-static inline int __popc(unsigned x) { return __builtin_popcount(x); }
-static inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
 
 // The C library stands in for CUDA's, whose last bits differ. CUDA also overloads the names of the
 // double versions for floats.
@@ -127,26 +97,16 @@ static inline int __popcll(unsigned long long x) { return __builtin_popcountll(x
     extern "C" float name##f(float, float);   \
     static inline float name(float x, float y) { return name##f(x, y); }
 DOUBLE_UNARY(acos) DOUBLE_UNARY(acosh) DOUBLE_UNARY(asin) DOUBLE_UNARY(asinh) DOUBLE_UNARY(atan)
-DOUBLE_UNARY(atanh) DOUBLE_UNARY(cbrt) DOUBLE_UNARY(ceil) DOUBLE_UNARY(cos) DOUBLE_UNARY(cosh)
+DOUBLE_UNARY(atanh) DOUBLE_UNARY(ceil) DOUBLE_UNARY(cos) DOUBLE_UNARY(cosh)
 DOUBLE_UNARY(erf) DOUBLE_UNARY(erfc) DOUBLE_UNARY(exp) DOUBLE_UNARY(exp2) DOUBLE_UNARY(expm1)
-DOUBLE_UNARY(fabs) DOUBLE_UNARY(floor) DOUBLE_UNARY(lgamma) DOUBLE_UNARY(log) DOUBLE_UNARY(log10)
-DOUBLE_UNARY(log1p) DOUBLE_UNARY(log2) DOUBLE_UNARY(nearbyint) DOUBLE_UNARY(rint)
+DOUBLE_UNARY(fabs) DOUBLE_UNARY(floor) DOUBLE_UNARY(log) DOUBLE_UNARY(log10)
+DOUBLE_UNARY(log1p) DOUBLE_UNARY(log2) DOUBLE_UNARY(rint)
 DOUBLE_UNARY(round) DOUBLE_UNARY(sin) DOUBLE_UNARY(sinh) DOUBLE_UNARY(sqrt) DOUBLE_UNARY(tan)
-DOUBLE_UNARY(tanh) DOUBLE_UNARY(tgamma) DOUBLE_UNARY(trunc)
+DOUBLE_UNARY(tanh) DOUBLE_UNARY(trunc)
 DOUBLE_BINARY(atan2) DOUBLE_BINARY(copysign) DOUBLE_BINARY(fmax) DOUBLE_BINARY(fmin)
-DOUBLE_BINARY(fmod) DOUBLE_BINARY(hypot) DOUBLE_BINARY(nextafter) DOUBLE_BINARY(pow)
+DOUBLE_BINARY(fmod) DOUBLE_BINARY(hypot) DOUBLE_BINARY(pow)
 DOUBLE_BINARY(remainder)
 extern "C" {
 double fma(double, double, double);
 float fmaf(float, float, float);
-double frexp(double, int*);
-float frexpf(float, int*);
-double ldexp(double, int);
-float ldexpf(float, int);
-void sincos(double, double*, double*);
-void sincosf(float, float*, float*);
 }
-template <class T> static inline bool isfinite(T x) { return __builtin_isfinite(x); }
-template <class T> static inline bool isinf(T x) { return __builtin_isinf(x); }
-template <class T> static inline bool isnan(T x) { return __builtin_isnan(x); }
-template <class T> static inline bool signbit(T x) { return __builtin_signbit(x); }

@@ -3,7 +3,7 @@
 
 namespace cuda_double {
 
-enum class Meeting { barrier, warp, shuffle, ballot };
+enum class Meeting { barrier, shuffle };
 
 // A thread's arrival at a point where it needs others.
 struct Arrival {

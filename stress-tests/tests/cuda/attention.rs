@@ -139,14 +139,14 @@ fn two_wrong_passes_are_dropped_with_one_warning() {
 }
 
 #[test]
-fn the_plain_path_serves_when_cudnn_has_no_engine() {
+fn our_kernels_serve_when_cudnn_has_no_engine() {
     on_logged_double(&[("CUDA_DOUBLE_CUDNN_ENGINES", "0")], |gpu| {
         assert_eq!(runs_and_plans(gpu), [0, 0])
     });
 }
 
 #[test]
-fn the_plain_path_serves_when_cudnn_refuses_to_run_its_plan() {
+fn our_kernels_serve_when_cudnn_refuses_to_run_its_plan() {
     on_logged_double(&[("CUDA_DOUBLE_CUDNN_RUNS", "0")], |gpu| {
         assert_eq!(runs_and_plans(gpu)[0], 0)
     });

@@ -6,6 +6,7 @@ use std::task::{Context, Waker};
 use cantus::prelude::*;
 use futures_executor::block_on;
 
+use crate::gate::gate;
 use crate::oracle::{Mlp, assert_close, cpu, normal, whole};
 use crate::process::{on_gpu, on_gpu_with, on_two_gpus};
 
@@ -76,13 +77,6 @@ fn a_gpu_and_the_cpu_work_together() {
 }
 
 #[test]
-fn a_fresh_process_moves_a_tensor_between_gpus() {
-    on_two_gpus(&[], |first, second| {
-        assert_eq!(Tensor::new([1, 2, 3], first).to(second).to_vec::<i32>().unwrap(), [1, 2, 3]);
-    });
-}
-
-#[test]
 fn two_gpus_work_together() {
     on_two_gpus(&[], |first, second| {
         relay(&[first, second]);
@@ -147,13 +141,8 @@ fn a_read_keeps_its_value_while_the_tensor_is_updated() {
 #[test]
 fn an_awaited_read_is_woken() {
     on_gpu(|gpu| {
-        let (open, gate) = std::sync::mpsc::channel::<()>();
-        let gate = std::sync::Mutex::new(gate);
-        let held = Tensor::kernel(&[&Tensor::zeros(1, &cpu())], [100], DType::F32, move |_, _| {
-            let _ = gate.lock().unwrap().recv();
-            Ok(())
-        });
-        let mut reading = pin!((held.to(gpu) + 2.0).sum_all().read());
+        let (zero, open) = gate(&cpu());
+        let mut reading = pin!((zero.to(gpu) + Tensor::full(100, 2f32, gpu)).sum_all().read());
         let first_poll = reading.as_mut().poll(&mut Context::from_waker(Waker::noop()));
         assert!(first_poll.is_pending());
         drop(open);

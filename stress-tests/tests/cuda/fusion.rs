@@ -13,8 +13,11 @@ use crate::process::{count, events, on_gpu, on_logged_double};
 #[test]
 fn random_programs_give_the_bits_of_single_ops() {
     on_gpu(|gpu| {
-        chains::check(0..3, 12, 12, gpu);
-        chains::check(3..5, 5, 12, gpu);
+        let hashes = || [chains::check(0..3, 12, 12, gpu), chains::check(3..5, 5, 12, gpu)];
+        let fused = hashes();
+        gpu.synchronize().unwrap();
+        cantus_runtime::probe::set_synchronous(true);
+        assert_eq!(hashes(), fused);
     });
 }
 

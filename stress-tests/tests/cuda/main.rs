@@ -13,6 +13,8 @@ mod double;
 mod failure;
 mod fused;
 mod fusion;
+#[path = "../stress/gate.rs"]
+mod gate;
 mod layers;
 mod loading;
 mod oracle;

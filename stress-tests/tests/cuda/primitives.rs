@@ -311,3 +311,30 @@ fn scatters_apply_duplicates_in_order() {
         });
     });
 }
+
+#[test]
+fn a_product_uses_tf32_only_on_request() {
+    on_gpu(|gpu| {
+        let [a, b] = [1, 2].map(|seed| normal(&[256, 256], F32, seed));
+        let want = a.cast(F64).matmul(&b.cast(F64)).cast(F32);
+        for allowed in [false, true, false] {
+            gpu.allow_tf32(allowed).unwrap();
+            let got = a.to(gpu).matmul(&b.to(gpu)).to(&cpu());
+            let error = (got - &want).abs().amax(..).item::<f32>().unwrap();
+            assert!(error < 0.2 && (error > 1e-3) == allowed, "{error} with TF32 {allowed}");
+        }
+    });
+}
+
+#[test]
+fn the_slope_of_gelu_keeps_its_digits_in_the_tail() {
+    on_gpu(|gpu| {
+        let slopes = |x: Tensor| {
+            let x = x.requires_grad();
+            x.gelu().sum_all().backward().unwrap().wrt(&x).to(&cpu()).cast(F64)
+        };
+        let x = Tensor::from([-10f32, -6.0, -2.0, 0.0, 1.5, 9.0]);
+        let ratios = slopes(x.to(gpu)) / slopes(x.cast(F64));
+        assert_close(&ratios, &ratios.ones_like(), 1e-5, "the ratio to the slope in `f64`");
+    });
+}

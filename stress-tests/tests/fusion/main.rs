@@ -2,16 +2,20 @@
 
 mod chains;
 mod epilogue;
+#[path = "../stress/gate.rs"]
+mod gate;
 mod hop;
 mod memory;
 
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, mpsc};
+
 use std::time::{Duration, Instant};
 
 use cantus::prelude::*;
 use cantus::{ErrorKind, parallel};
+
+use gate::gate;
 
 /// Enough elements to be fused.
 const LARGE: usize = 1 << 16;
@@ -19,17 +23,6 @@ const LARGE: usize = 1 << 16;
 fn own_device() -> Device {
     static NEXT: AtomicUsize = AtomicUsize::new(100);
     Device::cpu(NEXT.fetch_add(1, Ordering::Relaxed))
-}
-
-/// A zero that holds `device` up until the sender is dropped.
-fn gate(device: &Device) -> (Tensor, mpsc::Sender<()>) {
-    let (open, gate) = mpsc::channel();
-    let gate = Mutex::new(gate);
-    let zero = Tensor::kernel(&[Tensor::zeros(1, device)], 1, DType::F32, move |_, _| {
-        let _ = gate.lock().unwrap().recv();
-        Ok(())
-    });
-    (zero, open)
 }
 
 #[test]

@@ -83,11 +83,11 @@ template <class T> INLINE T Sigmoid(T x) {
     return (x < T(0) ? small : T(1)) / (T(1) + small);
 }
 
-template <class T> INLINE T Gelu(T x) { return Erfc(x * T(-0.7071067811865476)) * T(0.5) * x; }
+template <class T> INLINE T NormalBelow(T x) { return Erfc(x * T(-0.7071067811865476)) * T(0.5); }
+template <class T> INLINE T Gelu(T x) { return NormalBelow(x) * x; }
 
 template <class T> INLINE T GeluSlope(T x) {
-    const T below = Erf(x * T(0.7071067811865476)) * T(0.5) + T(0.5);
-    return below + x * T(0.3989422804014327) * Exp(x * x * T(-0.5));
+    return NormalBelow(x) + x * T(0.3989422804014327) * Exp(x * x * T(-0.5));
 }
 
 template <class T> INLINE T GeluTanh(T x) {

@@ -35,8 +35,7 @@ pub fn update(
     condition: Option<u64>,
 ) -> Result<()> {
     let (states, constants) = (program.results().len(), constants(program));
-    let suits =
-        !program.steps().iter().any(|step| step.op.can_fail(step.dtype) || step.dtype.is_complex());
+    let suits = !program.steps().iter().any(|step| step.dtype.is_complex());
     let mut groups: Vec<Vec<Entry>> = Vec::new();
     for inputs in lists {
         let walk = Walk::over(&inputs.iter().collect::<Vec<_>>(), |_| true);

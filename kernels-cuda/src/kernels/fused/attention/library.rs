@@ -70,7 +70,7 @@ pub fn run(
             _ if in_place && position < 3 && Arrangement::of(input).is_some() => {
                 (input.clone(), None)
             }
-            4 => copy::packed(launcher, &exchanged(input), scratch)?,
+            4 => copy::packed(launcher, &input.swapped(1, 2), scratch)?,
             _ => copy::packed(launcher, input, scratch)?,
         });
     }
@@ -81,12 +81,4 @@ pub fn run(
     }
     let addresses: Vec<u64> = tensors.iter().map(|(tensor, _)| tensor.address).collect();
     launcher.solve(&problem(attention, inputs, in_place), &addresses, scratch)
-}
-
-/// With its heads and positions exchanged.
-fn exchanged(tensor: &Strided) -> Strided {
-    let mut view = tensor.clone();
-    view.shape.swap(1, 2);
-    view.steps.swap(1, 2);
-    view
 }

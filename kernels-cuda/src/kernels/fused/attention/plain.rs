@@ -22,13 +22,6 @@ struct Products<'a> {
     held: Vec<Buffer>,
 }
 
-fn transposed(matrices: &Strided) -> Strided {
-    let mut view = matrices.clone();
-    view.shape.swap(2, 3);
-    view.steps.swap(2, 3);
-    view
-}
-
 fn reshaped(packed: &Strided, shape: &[usize]) -> Result<Strided> {
     Ok(Strided::within(packed.address, &Layout::packed(shape)?, packed.dtype))
 }
@@ -77,7 +70,7 @@ pub fn run(
     let q = products.factor(&inputs[0], groups)?;
     let k = products.factor(&inputs[1], groups)?;
     let v = products.factor(&inputs[2], groups)?;
-    let weights = products.product(&q, &transposed(&k))?;
+    let weights = products.product(&q, &k.swapped(2, 3))?;
     let rows = Rows::of(&weights, []);
     let kernel = rows.kernel("attention", PARTS, direction).divisor(queries).words([
         causal.into(),
@@ -89,9 +82,9 @@ pub fn run(
         return products.product_into(&weights, &v, &outputs[0]);
     }
     let dy = products.factor(&inputs[5], groups)?;
-    let gradients = products.product(&dy, &transposed(&v))?;
+    let gradients = products.product(&dy, &v.swapped(2, 3))?;
     kernel.words([0, gradients.address]).launch_blocks(products.launcher, rows.blocks())?;
     products.product_into(&gradients, &k, &outputs[0])?;
-    products.product_into(&transposed(&gradients), &q, &outputs[1])?;
-    products.product_into(&transposed(&weights), &dy, &outputs[2])
+    products.product_into(&gradients.swapped(2, 3), &q, &outputs[1])?;
+    products.product_into(&weights.swapped(2, 3), &dy, &outputs[2])
 }
