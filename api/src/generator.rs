@@ -22,6 +22,42 @@ static GLOBAL: LazyLock<Generator> = LazyLock::new(|| Generator::new(0));
 /// assert_eq!(draw()?, draw()?);
 /// # Ok::<(), cantus::Error>(())
 /// ```
+///
+/// # In a model
+///
+/// A model's file holds only its parameters and buffers. So mark a generator `skip`, and make a clone of
+/// it a part of the checkpoint. Loading that part moves the model's generator too.
+///
+/// ```
+/// # use cantus::{io::Checkpoint, prelude::*};
+/// #[derive(Module)]
+/// struct Noisy {
+///     layer: nn::Linear,
+///     #[module(skip)]
+///     noise: Generator,
+/// }
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("run.safetensors");
+/// let net = Noisy { layer: nn::Linear::new(2, 2, &Device::cpu(0))?, noise: Generator::new(7) };
+/// let mut noise = net.noise.clone();
+/// Checkpoint::new().model("net", &net).part("noise", &mut noise).save(&path)?;
+/// Tensor::from(1.0).dropout_with(0.5, &net.noise).wait()?;
+/// assert_eq!(net.noise.position(), [7, 1]);
+/// Checkpoint::new().model("net", &net).part("noise", &mut noise).load(&path)?;
+/// assert_eq!(net.noise.position(), [7, 0]);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+///
+/// Without the mark, it does not build:
+///
+/// ```compile_fail,E0277
+/// # use cantus::prelude::*;
+/// #[derive(Module)]
+/// struct Noisy {
+///     noise: Generator,
+/// }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Generator(Arc<Mutex<[u64; 2]>>);
 
@@ -39,15 +75,15 @@ impl Generator {
     }
 
     /// The seed and the number of draws.
-    pub fn state(&self) -> [u64; 2] {
+    pub fn position(&self) -> [u64; 2] {
         *self.0.lock()
     }
 
-    /// Goes on from an earlier [`state`](Self::state).
-    pub fn set_state(&self, state: [u64; 2]) {
+    /// Goes on from an earlier [`position`](Self::position).
+    pub fn set_position(&self, position: [u64; 2]) {
         // A recomputed checkpoint gets its draws from the first run, and must not rewind later ones.
         if !cantus_autograd::is_replaying() {
-            *self.0.lock() = state;
+            *self.0.lock() = position;
         }
     }
 
@@ -73,19 +109,19 @@ impl Generator {
 /// Restoring it also moves its clones, and so `Generator::global()` restores the global one.
 impl Stateful for Generator {
     fn state(&self) -> Result<State> {
-        values::single(Tensor::new(Self::state(self), &Device::cpu(0)))
+        values::single(Tensor::new(self.position(), &Device::cpu(0)))
     }
 
     fn prepare(&mut self, saved: &State) -> Result<Restore<'_>> {
-        let state = <[u64; 2]>::try_from(values::elements(saved, 1)?)
+        let position = <[u64; 2]>::try_from(values::elements(saved, 1)?)
             .map_err(|_| error!(Shape, "a generator is saved as a seed and a count of draws"))?;
-        Ok(Box::new(move || self.set_state(state)))
+        Ok(Box::new(move || self.set_position(position)))
     }
 }
 
 /// Restarts the global [`Generator`] from `seed`.
 pub fn manual_seed(seed: u64) {
-    GLOBAL.set_state([seed, 0]);
+    GLOBAL.set_position([seed, 0]);
 }
 
 /// Output `count` of the SplitMix64 generator with the seed `key`. Close keys land far apart.

@@ -6,7 +6,7 @@ use cantus_runtime::ensure;
 
 use crate::nn::Summary;
 use crate::tensor::serve;
-use crate::{DType, Device, Generator, Param, Result};
+use crate::{DType, Device, Param, Result};
 
 /// Something that holds [`Param`]s. Derive it.
 ///
@@ -33,8 +33,12 @@ use crate::{DType, Device, Generator, Param, Result};
 /// numbers and strings are passed over. Any other field must be a module or be marked `skip`, so that
 /// no parameter is left out by accident. Cloning a module shares its parameters; see
 /// [`deep_copy`](Self::deep_copy).
+///
+/// A [`Generator`](crate::Generator) is no module, since a model's file does not hold it. Mark it `skip`,
+/// and [save it as a part](crate::Generator#in-a-model) of the checkpoint.
 #[diagnostic::on_unimplemented(
-    note = "derive `Module` for it, hold a tensor in a `Param`, or mark the field `#[module(skip)]`"
+    note = "derive `Module` for it, hold a tensor in a `Param`, or mark the field `#[module(skip)]`",
+    note = "what is skipped is not saved with the model; give a `Generator` to `Checkpoint::part`"
 )]
 pub trait Module {
     /// Calls `visitor` with every parameter and buffer, named by its path below `path`.
@@ -201,4 +205,4 @@ macro_rules! plain {
 }
 
 plain!(bool, char, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, f32, f64);
-plain!(String, &str, DType, Device, Generator);
+plain!(String, &str, DType, Device);

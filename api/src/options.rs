@@ -1,4 +1,8 @@
 //! The options of ops. `op(..)` uses PyTorch's defaults, and `op_with(.., options)` takes one of these.
+//!
+//! Two ops have one plain setting, and take that instead: [`Tensor::dropout_with`] a [`Generator`], and
+//! [`Tensor::norm_with`] the order. The options of layers are in [`nn`](crate::nn), and those of files in
+//! [`io`](crate::io).
 
 pub use cantus_autograd::Randomness;
 

@@ -87,7 +87,7 @@ impl Watcher {
     pub fn wait(&self, event: Result<Event>) -> Result<()> {
         let (sender, outcome) = channel();
         self.after(event, move |state| drop(sender.send(state)));
-        outcome.recv().unwrap_or_else(|_| Err(error!(Device, "the device's watcher has died")))
+        outcome.recv().unwrap_or_else(|_| Err(error!(DeviceLost, "the device's watcher has died")))
     }
 }
 
@@ -137,6 +137,9 @@ impl Shared {
 
     fn lost(&self, cause: &Error) -> Error {
         let name = &self.name;
-        error!(Device, "{name} is lost, with all its tensors, until the program restarts: {cause}")
+        error!(
+            DeviceLost,
+            "{name} is lost, with all its tensors, until the program restarts: {cause}"
+        )
     }
 }

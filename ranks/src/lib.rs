@@ -45,7 +45,7 @@ use transport::start;
 #[cfg(not(feature = "mpi"))]
 fn start(variable: &str, size: usize) -> Result<&'static Ranks> {
     Err(error!(
-        Device,
+        Collective,
         "this is one of {size} processes, says {variable}, but Cantus was built without its `mpi` \
          feature, so each would train alone; build with `--features cantus/mpi`"
     ))

@@ -31,7 +31,7 @@ pub fn start(variable: &'static str, size: usize) -> Result<&'static Ranks> {
     let place = delegate.run(timeout(), || {
         let started = mpi::initialize_with_threading(Threading::Funneled);
         let (universe, _) = started.ok_or_else(|| {
-            error!(Device, "MPI was started by other code; Cantus must be its only user")
+            error!(Collective, "MPI was started by other code; Cantus must be its only user")
         })?;
         // Dropping it would finalize.
         std::mem::forget(universe);
@@ -41,7 +41,7 @@ pub fn start(variable: &'static str, size: usize) -> Result<&'static Ranks> {
     })?;
     ensure!(
         place.size == size,
-        Device,
+        Collective,
         "this is one of {size} processes, says {variable}, but MPI sees {}; use the launcher of the \
          MPI that the program was built with, or `srun --mpi=pmix`",
         place.size

@@ -164,7 +164,8 @@ impl Fence {
 }
 
 impl FenceSignal {
-    /// An error means that the device is lost: all later ops on it fail with that error.
+    /// An error means that the device is lost: all later ops on it fail with that error, as a
+    /// [`DeviceLost`](crate::ErrorKind::DeviceLost).
     pub fn reached(self, outcome: Result<()>) {
         self.0.fill(outcome);
     }

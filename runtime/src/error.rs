@@ -19,8 +19,16 @@ pub enum ErrorKind {
     Shape,
     /// The op does not take this dtype.
     DType,
-    /// A device is unknown, stopped or has no data, or devices were mixed in one op.
+    /// Devices were mixed in one op, or one is unknown, has no data or cannot do what was asked. The
+    /// device goes on working.
     Device,
+    /// A device has failed or stopped for good, and its tensors are gone. Restart from a checkpoint.
+    DeviceLost,
+    /// A group of GPUs or processes could not start or has broken up: a member has stalled or died, the
+    /// ranks are out of step, or NCCL or MPI has failed. Restart from a checkpoint.
+    ///
+    /// A collective that fails because of its operand has that operand's kind instead.
+    Collective,
     /// An index is out of range.
     Index,
     /// Some other argument or value is invalid.
@@ -35,6 +43,8 @@ pub enum ErrorKind {
     Io,
     /// A file is damaged, or is not in a format that can be read.
     Format,
+    /// A dataset panicked, or a worker of its loader could not start or has died.
+    Dataset,
 }
 
 /// Why an op failed, with the op, its operands, its device and the line that called it.
@@ -122,6 +132,12 @@ impl Error {
         self.0.serial == other.0.serial
     }
 
+    #[cold]
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        Arc::make_mut(&mut self.0).kind = kind;
+        self
+    }
+
     /// The same error, with `prefix` before its message. Its kind, op and line stay.
     #[must_use]
     pub fn prefixed(mut self, prefix: &str) -> Self {
@@ -159,7 +175,7 @@ impl From<std::io::Error> for Error {
 
 impl Failure for Error {
     fn abandoned() -> Self {
-        Self::new(ErrorKind::Device, "the device was stopped before this op finished")
+        Self::new(ErrorKind::DeviceLost, "the device was stopped before this op finished")
     }
 }
 

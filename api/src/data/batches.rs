@@ -26,8 +26,9 @@ const MOST_AHEAD: usize = 1024;
 /// The rest of an epoch, from [`Loader::batches`].
 ///
 /// A batch whose dataset failed or panicked comes as an error and counts as handed out, so ranks stay
-/// in step and the loop may go on. Dropping the iterator does not wait: each worker ends after the
-/// batch that it is on.
+/// in step and the loop may go on. A dataset's own error keeps its kind, and a panic has the kind
+/// [`Dataset`](crate::ErrorKind::Dataset). Dropping the iterator does not wait: each worker ends after
+/// the batch that it is on.
 #[must_use]
 pub struct Batches<T> {
     /// The next batch comes from the first.
@@ -70,7 +71,7 @@ impl<T: Tree + Send + 'static> Batches<T> {
                 }
             };
             let started = thread::Builder::new().name(format!("cantus-data-{worker}")).spawn(work);
-            started.map(|_| receiver).map_err(|e| error!(Device, "cannot start a worker: {e}"))
+            started.map(|_| receiver).map_err(|e| error!(Dataset, "cannot start a worker: {e}"))
         };
         let workers = (0..count).map(spawn).collect::<Result<_>>()?;
         cursor.turn += 1;
@@ -94,7 +95,7 @@ fn load<D: Dataset>(
     catch_unwind(AssertUnwindSafe(fetch)).unwrap_or_else(|panic| {
         let owned = panic.downcast_ref::<String>().map(String::as_str);
         let text = owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Err(error!(Kernel, "the dataset panicked: {text}"))
+        Err(error!(Dataset, "the dataset panicked: {text}"))
     })
 }
 
@@ -104,7 +105,7 @@ impl<T> Iterator for Batches<T> {
     fn next(&mut self) -> Option<Result<T>> {
         self.left = self.left.checked_sub(1)?;
         let worker = self.workers.pop_front()?;
-        let batch = worker.recv().unwrap_or_else(|_| Err(error!(Kernel, "a worker has died")));
+        let batch = worker.recv().unwrap_or_else(|_| Err(error!(Dataset, "a worker has died")));
         self.workers.push_back(worker);
         let mut cursor = self.cursor.lock();
         if cursor.turn != self.turn {

@@ -127,6 +127,35 @@ impl Gradients {
         }
     }
 
+    /// Whether all were finite when a [`LossScaler`](crate::optim::LossScaler) unscaled them, as a single
+    /// `bool` that may not be computed yet. It is `None` if no scaler has.
+    ///
+    /// An [`Optimizer`](crate::optim::Optimizer) of your own passes it to
+    /// [`Param::update_all_if`](crate::Param::update_all_if), and so skips a step that has overflowed
+    /// without waiting to learn of it. Keep its state in `Param`s too, and update them in the same call.
+    ///
+    /// ```
+    /// # use cantus::prelude::*;
+    /// fn descend(weight: &Param, gradients: &Gradients) -> Result<()> {
+    ///     let next = no_grad(|| weight.tensor() - gradients.wrt(weight) * 0.5);
+    ///     match gradients.finite() {
+    ///         Some(finite) => Param::update_all_if(finite, &[(weight, &next)]),
+    ///         None => Param::update_all(&[(weight, &next)]),
+    ///     }
+    /// }
+    ///
+    /// let weight = Param::new(Tensor::from(1f32))?;
+    /// let mut scaler = optim::LossScaler::new(&Device::cpu(0))?;
+    /// let mut gradients = scaler.scale(&(weight.tensor() * 1e38)).backward()?;
+    /// scaler.unscale(&mut gradients)?;
+    /// descend(&weight, &gradients)?;
+    /// assert_eq!(weight.tensor().item::<f32>()?, 1.0);
+    /// # Ok::<(), cantus::Error>(())
+    /// ```
+    pub fn finite(&self) -> Option<&Tensor> {
+        self.finite.as_ref()
+    }
+
     pub(crate) fn from_leaves(leaves: impl IntoIterator<Item = (LeafId, Tensor)>) -> Self {
         Self { by_leaf: leaves.into_iter().collect(), ..Self::default() }
     }
@@ -135,10 +164,6 @@ impl Gradients {
         self.by_leaf.insert(id, gradient);
         self.edits.insert(id, 0);
         self.repeats.extend((id != first).then_some((id, first)));
-    }
-
-    pub(crate) fn finite(&self) -> Option<&Tensor> {
-        self.finite.as_ref()
     }
 
     /// Whether each parameter's replicas are all among `updated` and were edited alike, or none is there.

@@ -209,7 +209,8 @@ impl MultiheadAttention {
         if let Some(cache) = &mut call.cache {
             [k, v] = cache.append(&k, &v);
         }
-        let mut options = Attention::new().causal(self.causal).dropout(self.dropout.probability());
+        let mut options =
+            Attention::new().causal(self.causal).dropout(self.dropout.active_probability());
         if let Some(mask) = call.joined_mask(k.valid()?)? {
             options = options.mask(&mask);
         }

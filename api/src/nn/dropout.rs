@@ -35,13 +35,13 @@ impl Dropout {
 
     /// The probability in force, which is zero in evaluation. It suits
     /// [`Attention::dropout`](crate::options::Attention::dropout).
-    pub fn probability(&self) -> f64 {
+    pub fn active_probability(&self) -> f64 {
         if self.training { self.probability } else { 0.0 }
     }
 }
 
 impl Forward for Dropout {
     fn forward(&self, x: &Tensor) -> Tensor {
-        if self.probability() == 0.0 { x.clone() } else { x.dropout(self.probability) }
+        if self.active_probability() == 0.0 { x.clone() } else { x.dropout(self.probability) }
     }
 }

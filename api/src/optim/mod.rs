@@ -32,7 +32,8 @@ use crate::{Gradients, Result};
 /// the same kind and groups on any devices. It holds the current rate, and no other setting.
 pub trait Optimizer: Stateful {
     /// Queues an update of the parameters that have a gradient. On `Err` it has done nothing, and can be
-    /// called again. Gradients in which a [`LossScaler`] finds an overflow change nothing.
+    /// called again. Gradients in which a [`LossScaler`] finds an overflow change nothing; an optimizer of
+    /// your own sees to that with [`Gradients::finite`].
     #[track_caller]
     fn step(&mut self, gradients: &Gradients) -> Result<()>;
 

@@ -50,8 +50,8 @@ impl Lane {
         let mut moved: Vec<Generator> = Vec::new();
         for generator in lanes.flat_map(|lane| lane.used).chain(also) {
             if !moved.iter().any(|other| other.is(&generator)) {
-                let [seed, count] = generator.state();
-                generator.set_state([seed, count.wrapping_add(1)]);
+                let [seed, count] = generator.position();
+                generator.set_position([seed, count.wrapping_add(1)]);
                 moved.push(generator);
             }
         }
@@ -67,7 +67,7 @@ pub(crate) fn reserve(generator: &Generator) -> Option<[u64; 2]> {
         if !lane.used.iter().any(|used| used.is(generator)) {
             lane.used.push(generator.clone());
         }
-        let [seed, count] = generator.state();
+        let [seed, count] = generator.position();
         let key =
             [seed, count, lane.number].into_iter().fold(0, |key, word| split_mix(key ^ word, 0));
         lane.draws += 1;

@@ -11,7 +11,7 @@ use super::shares::Shares;
 use super::step::Step;
 use crate::module::replace;
 use crate::tensor::serve;
-use crate::transform::no_grad;
+use crate::transform::{Outcome, no_grad};
 use crate::{Device, Gradients, Module, Param, Result, Tensor};
 
 /// Trains one model on several devices, and on every rank of the [`World`].
@@ -91,8 +91,8 @@ impl<M: Module + Sync> DataParallel<M> {
     /// # let (net, devices) = (nn::Linear::new(4, 1, &Device::cpu(0))?, [Device::cpu(0), Device::cpu(1)]);
     /// let model = DataParallel::new(net, &devices)?.micro_batch(8);
     /// model.backward([&Tensor::ones([64, 4], &devices[0])], |net, [x]| {
-    ///     assert_eq!(x.dim(0).unwrap(), 8);
-    ///     net.forward(x).mean_all()
+    ///     assert_eq!(x.dim(0)?, 8);
+    ///     Ok(net.forward(x).mean_all())
     /// })?;
     /// # Ok::<(), cantus::Error>(())
     /// ```
@@ -120,13 +120,15 @@ impl<M: Module + Sync> DataParallel<M> {
     }
 
     /// Runs each replica on its share of the first axis of `batch`, and joins the results on the first
-    /// device. It is for inference, and involves no other rank.
+    /// device. It is for inference, and involves no other rank. `run` returns a tensor or a `Result` of
+    /// one.
     #[track_caller]
-    pub fn forward<const N: usize>(
+    pub fn forward<const N: usize, O: Outcome<Tree = Tensor>>(
         &self,
         batch: [&Tensor; N],
-        run: impl Fn(&M, [&Tensor; N]) -> Tensor + Sync,
+        run: impl Fn(&M, [&Tensor; N]) -> O + Sync,
     ) -> Tensor {
+        let run = |module: &M, share: [&Tensor; N]| or_failed(run(module, share));
         let all = || {
             let (mut shares, mut pieces) = (Shares::new(self, batch, false)?, Vec::new());
             ensure!(shares.examples > 0, Shape, "the batch is empty");
@@ -149,16 +151,19 @@ impl<M: Module + Sync> DataParallel<M> {
     /// count unequally, as with ignored labels or class weights, use
     /// [`backward_weighted`](Self::backward_weighted).
     ///
+    /// `loss` may return a `Result`. An `Err` counts as a failed tensor does: every rank returns it.
+    ///
     /// Afterwards every replica has the first one's buffers.
     #[track_caller]
-    pub fn backward<const N: usize>(
+    pub fn backward<const N: usize, O: Outcome<Tree = Tensor>>(
         &self,
         batch: [&Tensor; N],
-        loss: impl Fn(&M, [&Tensor; N]) -> Tensor + Sync,
+        loss: impl Fn(&M, [&Tensor; N]) -> O + Sync,
     ) -> Result<(Tensor, Gradients)> {
         // A failed batch must not return before the other ranks have been told.
         serve("DataParallel::backward", &[], || {
-            Step::new(self, false).run(batch, |module, share| (loss(module, share), None))
+            Step::new(self, false)
+                .run(batch, |module, share| (or_failed(loss(module, share)), None))
         })
     }
 
@@ -177,15 +182,17 @@ impl<M: Module + Sync> DataParallel<M> {
     /// # Ok::<(), cantus::Error>(())
     /// ```
     #[track_caller]
-    pub fn backward_weighted<const N: usize>(
+    pub fn backward_weighted<const N: usize, O: Outcome<Tree = [Tensor; 2]>>(
         &self,
         batch: [&Tensor; N],
-        loss: impl Fn(&M, [&Tensor; N]) -> [Tensor; 2] + Sync,
+        loss: impl Fn(&M, [&Tensor; N]) -> O + Sync,
     ) -> Result<(Tensor, Gradients)> {
         serve("DataParallel::backward_weighted", &[], || {
             Step::new(self, true).run(batch, |module, share| {
-                let [sum, weight] = loss(module, share);
-                (sum, Some(weight))
+                match loss(module, share).into_result() {
+                    Ok([sum, weight]) => (sum, Some(weight)),
+                    Err(error) => (Tensor::failed(error), None),
+                }
             })
         })
     }
@@ -261,4 +268,8 @@ impl<M> fmt::Debug for DataParallel<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "DataParallel(on {:?}, in {:?})", self.devices, self.world)
     }
+}
+
+fn or_failed(outcome: impl Outcome<Tree = Tensor>) -> Tensor {
+    outcome.into_result().unwrap_or_else(Tensor::failed)
 }

@@ -1,4 +1,5 @@
-//! Rust's operators. The right side is a tensor or any number; the left, a tensor, `f64` or `i64`.
+//! Rust's operators. The right side is a tensor or any number; the left, a tensor, an `i64` or, in
+//! arithmetic, an `f64`.
 
 use std::ops;
 use std::sync::LazyLock;
@@ -47,9 +48,9 @@ impl Tensor {
 }
 
 macro_rules! binary {
-    ($($trait:ident $method:ident $assign:ident $assign_method:ident $op:ident $name:literal $symbol:literal,)*) => {$(
+    ($($trait:ident $method:ident $assign:ident $assign_method:ident $op:ident $name:literal $symbol:literal [$($number:ty),*],)*) => {$(
         binary!(@left $trait $method $op $name Tensor, &Tensor, Valid<'_>);
-        binary!(@number $trait $method $op $name f64: Tensor, f64: &Tensor, i64: Tensor, i64: &Tensor);
+        binary!(@number $trait $method $op $name $($number: Tensor, $number: &Tensor),*);
 
         impl<R: Into<Operand>> ops::$assign<R> for Tensor {
             #[track_caller]
@@ -81,13 +82,13 @@ macro_rules! binary {
 }
 
 binary! {
-    Add add AddAssign add_assign Add "add" "+=",
-    Sub sub SubAssign sub_assign Sub "sub" "-=",
-    Mul mul MulAssign mul_assign Mul "mul" "*=",
-    Div div DivAssign div_assign Div "div" "/=",
-    BitAnd bitand BitAndAssign bitand_assign And "bitwise_and" "&=",
-    BitOr bitor BitOrAssign bitor_assign Or "bitwise_or" "|=",
-    BitXor bitxor BitXorAssign bitxor_assign Xor "bitwise_xor" "^=",
+    Add add AddAssign add_assign Add "add" "+=" [f64, i64],
+    Sub sub SubAssign sub_assign Sub "sub" "-=" [f64, i64],
+    Mul mul MulAssign mul_assign Mul "mul" "*=" [f64, i64],
+    Div div DivAssign div_assign Div "div" "/=" [f64, i64],
+    BitAnd bitand BitAndAssign bitand_assign And "bitwise_and" "&=" [i64],
+    BitOr bitor BitOrAssign bitor_assign Or "bitwise_or" "|=" [i64],
+    BitXor bitxor BitXorAssign bitxor_assign Xor "bitwise_xor" "^=" [i64],
 }
 
 macro_rules! unary {

@@ -59,7 +59,8 @@ impl<T: Tree> Tree for Option<T> {
     }
 }
 
-/// What a closure gives to a transform: a [`Tree`], or a `Result` of one. It is sealed.
+/// What a closure gives to a transform or to [`DataParallel`](crate::DataParallel): a [`Tree`], or a
+/// `Result` of one. It is sealed.
 pub trait Outcome: sealed::Outcome {
     /// The tree.
     type Tree: Tree;

@@ -32,7 +32,7 @@ fn gradients(checkpoints: usize) -> (Vec<Vec<f64>>, [u64; 2]) {
     let retained = y.sum_all().backward_with(Backward::new().retain_graph(true)).unwrap();
     let found = y.sum_all().backward().unwrap();
     assert_eq!(values(&retained.wrt(&gain)), values(&found.wrt(&gain)));
-    (found.iter().map(|(_, gradient)| values(gradient)).collect(), generator.state())
+    (found.iter().map(|(_, gradient)| values(gradient)).collect(), generator.position())
 }
 
 #[test]
@@ -98,11 +98,11 @@ fn recomputing_does_not_rewind_a_generator() {
     let (x, generator) = (Tensor::from([1.0; 8]).requires_grad(), Generator::new(0));
     let inner = generator.clone();
     let y = checkpoint(&x, move |x| {
-        inner.set_state([5, 0]);
+        inner.set_position([5, 0]);
         x.dropout_with(0.5, &inner)
     });
     assert_eq!(values(&y.sum_all().backward().unwrap().wrt(&x)), values(&y));
-    assert_eq!(generator.state(), [5, 1]);
+    assert_eq!(generator.position(), [5, 1]);
 }
 
 #[test]

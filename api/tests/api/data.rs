@@ -71,7 +71,7 @@ fn the_order_and_the_seeds_never_change() {
         }
         fn batch(&self, chosen: &Selection) -> Result<Tensor> {
             let [example, batch] =
-                [chosen.generator_of(3), chosen.generator()].map(|g| g.state()[0]);
+                [chosen.generator_of(3), chosen.generator()].map(|g| g.position()[0]);
             Ok(Tensor::from([
                 chosen.indices()[0] as u64,
                 chosen.indices()[1] as u64,
@@ -158,8 +158,14 @@ fn errors_and_panics_arrive_in_their_batch_s_place() {
     });
     let batches = Loader::new(dataset, 2).workers(2).batches().unwrap();
     let outcomes: Vec<_> =
-        batches.map(|b| b.map_or_else(|e| e.to_string(), |_| "ok".into())).collect();
-    let expected = ["ok", "batch 1 of epoch 0: a torn page", "panicked: a bad day", "stack", "ok"];
+        batches.map(|b| b.map_or_else(|e| format!("{e:?}"), |_| "ok".into())).collect();
+    let expected = [
+        "ok",
+        "Argument: batch 1 of epoch 0: a torn page",
+        "Dataset: batch 2 of epoch 0: the dataset panicked: a bad day",
+        "stack",
+        "ok",
+    ];
     assert_eq!(outcomes.len(), expected.len());
     assert!(outcomes.iter().zip(expected).all(|(got, want)| got.contains(want)), "{outcomes:?}");
 }

@@ -106,6 +106,30 @@ fn a_loss_that_fails_at_the_call_or_has_no_graph_still_stops_the_step() {
 }
 
 #[test]
+fn closures_may_use_the_question_mark_and_an_error_is_a_failed_tensor() {
+    let ((model, devices), batch) = (replicated(2), batch(5, 1, &Device::cpu(0)));
+    let (batch, (single, cpu)) = (batch.each_ref(), (model.module(), Device::cpu(0)));
+    let on_first = batch.map(|x| x.to(&devices[0]));
+    let outcomes = |axis_of_second: i64| {
+        let rows = |x: &Tensor| x.dim(if x.device()? == devices[1] { axis_of_second } else { 0 });
+        let logits = model.forward(batch, |net, [x, _]| Ok(net.logits(x).narrow(0, 0, rows(x)?)));
+        let mean = model.backward(batch, |net, share| rows(share[0]).map(|_| net.loss(share)));
+        let weighted = model.backward_weighted(batch, |net, share| {
+            let count = rows(share[0])? as f64;
+            Ok([net.loss(share) * count, Tensor::new(count, &cpu)])
+        });
+        [logits.wait().map(|()| logits), mean.map(|step| step.0), weighted.map(|step| step.0)]
+    };
+    for error in outcomes(9).map(Result::unwrap_err) {
+        assert!(error.kind() == ErrorKind::Shape && error.op() == Some("dim"), "{error:?}");
+    }
+    let [logits, mean, weighted] = outcomes(0).map(Result::unwrap);
+    assert_close(&logits, &single.logits(&on_first[0]));
+    assert_close(&mean, &single.loss(on_first.each_ref()));
+    assert_close(&weighted, &mean);
+}
+
+#[test]
 fn replicas_that_were_moved_and_empty_micro_batches_are_refused() {
     let ((mut model, _), batch) = (replicated(2), batch(4, 1, &Device::cpu(0)));
     model.move_to(&Device::cpu(0)).unwrap();

@@ -114,8 +114,8 @@ fn draws_differ_among_replicas_micro_batches_and_steps_and_follow_from_the_gener
         assert_eq!(values(&both.select(1, 1)), own, "a replica's own generator is left alone");
         values(&both.select(1, 0))
     };
-    let (first, state, second) = (draws(&devices[0]), generator.state(), draws(&devices[0]));
-    generator.set_state(state);
+    let (first, state, second) = (draws(&devices[0]), generator.position(), draws(&devices[0]));
+    generator.set_position(state);
     assert_eq!(draws(&devices[1]), second);
     let mut all = [first, second].concat();
     all.sort_by(f64::total_cmp);

@@ -81,6 +81,28 @@ fn scaling_saves_gradients_that_vanish_in_f16() {
 }
 
 #[test]
+fn a_user_s_update_skips_an_overflow_on_any_device_without_a_wait() -> Result<()> {
+    let devices = [own_device(), own_device()];
+    let [a, b] = devices.each_ref().map(|device| Param::new(Tensor::ones(1, device)).unwrap());
+    let mut scaler = LossScaler::new(&Device::cpu(0))?;
+    for (slope, expected) in [(f32::INFINITY, [1.0, 1.0]), (0.25, [0.0, 0.75])] {
+        let (slope, open) = gated(&Tensor::new([slope], &devices[1]));
+        let loss = (a.tensor().to(&devices[1]) + b.tensor() * slope).sum_all();
+        let mut gradients = scaler.scale(&loss).backward()?;
+        assert!(gradients.finite().is_none());
+        scaler.unscale(&mut gradients)?;
+        let next = [&a, &b].map(|param| no_grad(|| param.tensor() - gradients.wrt(param)));
+        let finite = gradients.finite().expect("they are unscaled");
+        Param::update_all_if(finite, &[(&a, &next[0]), (&b, &next[1])])?;
+        scaler.update()?;
+        assert!(!finite.is_ready());
+        drop(open);
+        assert_eq!([&a, &b].map(|param| values(&param.tensor())[0]), expected);
+    }
+    Ok(())
+}
+
+#[test]
 fn nothing_waits_for_the_device() {
     let device = own_device();
     let x = Param::new(Tensor::ones(4, &device)).unwrap();

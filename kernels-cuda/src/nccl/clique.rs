@@ -147,7 +147,7 @@ impl Clique {
             unsafe { member.stream.download(block as u64, sums.as_mut_ptr().cast(), BYTES) }?;
             member.finish()?;
             let is_right = sums == numbers(size * (size + 1) / 2);
-            ensure!(is_right, Device, "NCCL's all-reduce gave a wrong sum");
+            ensure!(is_right, Collective, "NCCL's all-reduce gave a wrong sum");
             // SAFETY: all work on it has ended.
             unsafe { member.context.free_device(block as u64) };
         }

@@ -96,7 +96,7 @@ impl Nccl {
         }
         // SAFETY: it returns a static C string for any number.
         let text = unsafe { CStr::from_ptr((self.error_string)(result)) }.to_string_lossy();
-        bail!(Device, "NCCL's {what} failed with error {result}: {text}")
+        bail!(Collective, "NCCL's {what} failed with error {result}: {text}")
     }
 }
 

@@ -74,7 +74,8 @@ impl Provider for Groups {
     fn join(&self, device: Device, place: Place, ticket: &[u8]) -> Result<Arc<dyn Library>> {
         let context =
             gpu_of(device).ok_or_else(|| error!(Device, "{device} is not a GPU"))?.context;
-        let id = ticket.try_into().map_err(|_| error!(Device, "rank 0 sent no NCCL identifier"))?;
+        let id =
+            ticket.try_into().map_err(|_| error!(Collective, "rank 0 sent no NCCL identifier"))?;
         let nccl = nccl()?;
         // A rank that fails at once waits for the others to give up, and must not time out first.
         start(timeout() / 4, move || Clique::across(nccl, context, place, UniqueId(id)))

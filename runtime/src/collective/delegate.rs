@@ -47,18 +47,18 @@ impl Delegate {
         call: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let library = self.library;
-        ensure!(!self.is_stuck(), Device, "an earlier call of {library} has not returned");
+        ensure!(!self.is_stuck(), Collective, "an earlier call of {library} has not returned");
         let (reply, outcome) = channel();
         let _ = self.calls.send(Box::new(move || drop(reply.send(call()))));
         match outcome.recv_timeout(limit) {
             Ok(result) => result,
             Err(RecvTimeoutError::Disconnected) => {
-                bail!(Device, "the thread of {library} has died")
+                bail!(Collective, "the thread of {library} has died")
             }
             Err(RecvTimeoutError::Timeout) => {
                 self.stuck.store(true, Ordering::Relaxed);
                 bail!(
-                    Device,
+                    Collective,
                     "{library} did not finish within {limit:?}: a member of the group has stalled or \
                      died; if it is only slow, raise CANTUS_TIMEOUT"
                 )

@@ -7,7 +7,7 @@ use super::{Kind, Library};
 use crate::job::{Output, Task};
 use crate::op::Fill;
 use crate::trace::{self, Work};
-use crate::{Array, Arrays, Buffer, Call, DType, Layout, Op, Result, Scalar, waiting};
+use crate::{Array, Arrays, Buffer, Call, DType, ErrorKind, Layout, Op, Result, Scalar, waiting};
 
 /// A collective that is ready to run. It owns its memory, which nothing else writes meanwhile.
 pub struct Exchange {
@@ -136,7 +136,7 @@ pub(super) fn post(
         let agreed = agree(number, prepared.as_ref().map(drop).map_err(Clone::clone));
         let done = agreed.and(prepared).and_then(|exchange| match exchange.len {
             0 => Ok(exchange),
-            _ => library.run(exchange),
+            _ => library.run(exchange).map_err(|error| error.with_kind(ErrorKind::Collective)),
         });
         if let Some(Some(open)) = open {
             open.end(None);

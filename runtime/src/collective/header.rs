@@ -5,9 +5,23 @@
 use crate::{Error, ErrorKind, Result, error};
 
 /// The kinds that keep their identity on other ranks. The first stands for any other.
-const KINDS: [ErrorKind; 8] = {
+const KINDS: [ErrorKind; 13] = {
     use ErrorKind::*;
-    [Device, Shape, DType, Index, Argument, OutOfMemory, Kernel, Autograd]
+    [
+        Collective,
+        Shape,
+        DType,
+        Device,
+        DeviceLost,
+        Index,
+        Argument,
+        OutOfMemory,
+        Kernel,
+        Autograd,
+        Io,
+        Format,
+        Dataset,
+    ]
 };
 
 pub(super) struct Header {
@@ -62,7 +76,7 @@ pub(super) fn check_paired(headers: &[Header]) -> Result<()> {
     match headers.iter().position(|header| !header.pairs_with(&headers[model])) {
         None => Ok(()),
         Some(odd) => Err(error!(
-            Argument,
+            Collective,
             "the ranks are out of step: rank {model} is at {}, and rank {odd} at {}",
             headers[model].describe(),
             headers[odd].describe()
@@ -84,6 +98,12 @@ mod tests {
         assert_eq!(sent(3, "a", "", Ok(vec![0, 7, 0])).status.unwrap(), [0, 7, 0]);
         let error = sent(3, "a", "", Err(error!(Index, "too far"))).status.unwrap_err();
         assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::Index, "too far"));
+        for kind in [ErrorKind::Device, ErrorKind::DeviceLost, ErrorKind::Io, ErrorKind::Dataset] {
+            assert_eq!(
+                sent(3, "a", "", Err(Error::new(kind, ""))).status.unwrap_err().kind(),
+                kind
+            );
+        }
     }
 
     #[test]
@@ -93,6 +113,7 @@ mod tests {
         assert!(check_paired(&[failed("a"), good(1, "a", "x"), good(1, "a", "x")]).is_ok());
         assert!(check_paired(&[failed("a"), good(1, "a", "x"), good(1, "a", "y")]).is_err());
         assert!(check_paired(&[failed("b"), good(1, "a", "x")]).is_err());
-        assert!(check_paired(&[good(2, "a", "x"), good(1, "a", "x")]).is_err());
+        let error = check_paired(&[good(2, "a", "x"), good(1, "a", "x")]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Collective);
     }
 }

@@ -18,7 +18,7 @@ use super::line::Line;
 use super::{Kind, Library, PROVIDER, timeout};
 use crate::sched::Promise;
 use crate::trace::{self, Work};
-use crate::{Array, Buffer, Call, DType, Device, Error, Layout, Result, error, waiting};
+use crate::{Array, Buffer, Call, DType, Device, Error, ErrorKind, Layout, Result, error, waiting};
 
 /// Where a process stands among those that were started together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -206,7 +206,8 @@ impl Ranks {
         let paired = self.transport.gather(own.encode(), limit).and_then(|messages| {
             let headers = messages.iter().map(|message| Header::decode(message));
             let headers = headers.collect::<Option<Vec<_>>>();
-            let headers = headers.ok_or_else(|| error!(Device, "a rank runs another program"))?;
+            let headers =
+                headers.ok_or_else(|| error!(Collective, "a rank runs another program"))?;
             check_paired(&headers).map(|()| headers)
         });
         paired.map_err(|error| self.break_off(error))
@@ -218,7 +219,7 @@ impl Ranks {
 
     fn break_off(&self, cause: Error) -> Error {
         let prefix = format!("rank {} has lost the others: ", self.place.rank);
-        self.broken.get_or_init(|| cause.prefixed(&prefix)).clone()
+        self.broken.get_or_init(|| cause.with_kind(ErrorKind::Collective).prefixed(&prefix)).clone()
     }
 }
 

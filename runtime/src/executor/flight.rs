@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Executor;
 use crate::job::BufferPromise;
 use crate::waiting::PATIENCE;
-use crate::{Arrays, Buffer, Fence, Result};
+use crate::{Arrays, Buffer, ErrorKind, Fence, Result};
 
 /// How long an idle actor waits for another job before it pays for a fence.
 const GRACE: Duration = Duration::from_micros(30);
@@ -75,7 +75,9 @@ impl Executor {
             && let Some(InFlight { jobs, sources, withheld, .. }) = self.in_flight.pop_front()
         {
             drop(sources);
-            self.lost = self.lost.take().or(outcome.err());
+            if let Err(cause) = outcome {
+                self.lost.get_or_insert_with(|| cause.with_kind(ErrorKind::DeviceLost));
+            }
             self.finish(jobs, withheld);
         }
     }

@@ -236,6 +236,7 @@ impl Backend for Kernels {
         let reach = move || {
             let is_lost = lost.load(Ordering::Relaxed);
             signal.reached(if is_lost {
+                // Not `DeviceLost`, which the executor must make of any failed fence.
                 Err(error!(Device, "the device is lost"))
             } else {
                 Ok(())

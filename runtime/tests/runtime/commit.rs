@@ -148,7 +148,7 @@ fn a_stopped_replica_leaves_the_other_unchanged() {
     let mut replicas = Replicas::new();
     replicas.devices[1].stop();
     let verdict = replicas.add(replicas.tens(), None).unwrap();
-    assert_eq!(verdict.report().unwrap_err().kind(), ErrorKind::Device);
+    assert_eq!(verdict.report().unwrap_err().kind(), ErrorKind::DeviceLost);
     assert_eq!(read(&replicas.states[0]).unwrap(), [1, 2]);
 }
 

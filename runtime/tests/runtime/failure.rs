@@ -69,6 +69,7 @@ fn a_lost_device_fails_reads_in_flight_and_all_later_ops() {
     let errors =
         [read(&in_flight).err(), read(&full(1, 0, device)).err(), device.synchronize().err()];
     for error in errors.map(Option::unwrap) {
+        assert_eq!(error.kind(), ErrorKind::DeviceLost, "{error}");
         assert!(error.to_string().contains("the device is lost"), "{error}");
     }
     eventually(|| device.load().0.ops == 0);
@@ -83,14 +84,14 @@ fn stop_finishes_the_current_kernel_and_fails_the_rest() {
     let (gate, current) = Gate::hold(device);
     let queued = full(1, 0, device);
     device.stop();
-    assert_eq!(read(&queued).unwrap_err().kind(), ErrorKind::Device);
+    assert_eq!(read(&queued).unwrap_err().kind(), ErrorKind::DeviceLost);
     drop(gate);
     eventually(|| !device.is_running());
     assert_eq!(read(&current).unwrap(), [0; 2]);
     for array in [parked, vector(&[1], device)] {
-        assert_eq!(read(&array).unwrap_err().kind(), ErrorKind::Device);
+        assert_eq!(read(&array).unwrap_err().kind(), ErrorKind::DeviceLost);
     }
-    assert_eq!(device.synchronize().unwrap_err().kind(), ErrorKind::Device);
+    assert_eq!(device.synchronize().unwrap_err().kind(), ErrorKind::DeviceLost);
 }
 
 #[test]
@@ -103,7 +104,7 @@ fn a_stopped_device_fails_its_reads_but_keeps_what_it_still_copies() {
     let after = full(1, 0, far);
     eventually(|| after.is_ready());
     far.stop();
-    assert_eq!(reading.wait().unwrap_err().kind(), ErrorKind::Device);
+    assert_eq!(reading.wait().unwrap_err().kind(), ErrorKind::DeviceLost);
     thread::sleep(Duration::from_millis(30));
     assert_eq!(near.allocator().stats().in_use, 800);
     drop(gate);
@@ -113,5 +114,5 @@ fn a_stopped_device_fails_its_reads_but_keeps_what_it_still_copies() {
 #[test]
 fn a_back_end_that_cannot_start_fails_every_op() {
     let device = Device::spawn("broken", Residence::Host, || panic!("a planted panic"));
-    assert_eq!(read(&full(1, 0, device)).unwrap_err().kind(), ErrorKind::Device);
+    assert_eq!(read(&full(1, 0, device)).unwrap_err().kind(), ErrorKind::DeviceLost);
 }

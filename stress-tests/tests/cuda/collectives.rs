@@ -199,6 +199,7 @@ fn a_collective_that_hangs_fails_in_time_and_the_gpus_go_on() {
         let sums = [all_reduce(&parts), all_reduce(&parts)].concat();
         assert_eq!((&parts[0] + 1.0).to_vec::<f32>().unwrap(), [2.0; 2]);
         for error in sums.iter().map(|sum| sum.wait().unwrap_err()) {
+            assert_eq!(error.kind(), ErrorKind::Collective, "{error}");
             assert!(error.to_string().contains("NCCL did not finish within 2s"), "{error}");
         }
         // No block of this size is cached, so it takes a call of the driver.

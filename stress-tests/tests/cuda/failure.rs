@@ -132,7 +132,7 @@ fn a_fatal_error_fails_that_device_and_no_other() {
         let (read, moved) = (error_of(&queued), error_of(&queued.to(&other)));
         let later = error_of(&(Tensor::new([1, 2], &doomed) + 1));
         for error in [read, moved, later] {
-            assert_eq!(error.kind(), ErrorKind::Device, "{error}");
+            assert_eq!(error.kind(), ErrorKind::DeviceLost, "{error}");
             for part in ["cuda:0", "illegal memory access"] {
                 assert!(error.to_string().contains(part), "{error} lacks {part}");
             }

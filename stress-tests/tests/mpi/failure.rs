@@ -15,6 +15,12 @@ fn assert_says(error: &Error, words: &[&str]) {
     assert!(words.iter().all(|words| error.to_string().contains(words)), "{error}");
 }
 
+#[track_caller]
+fn assert_broken_up(error: &Error, words: &[&str]) {
+    assert_eq!(error.kind(), ErrorKind::Collective, "{error}");
+    assert_says(error, words);
+}
+
 #[test]
 fn a_failed_operand_fails_that_collective_on_all_ranks_and_no_other() {
     on_ranks(&[2, 4], |world| {
@@ -62,6 +68,13 @@ fn a_failure_on_one_rank_skips_the_step_on_all_and_training_goes_on() {
         for bad in [labels.reshape(99), Tensor::stack(&[&labels, &labels], 1)] {
             assert_says(&model.backward([&x, &pick(bad)], Mlp::loss).unwrap_err(), &["rank 1"]);
         }
+        let unread = |net: &Mlp, share: [&Tensor; 2]| match is_faulty {
+            true => Err(Error::new(ErrorKind::Io, "no file")),
+            false => Ok(net.loss(share)),
+        };
+        let error = model.backward([&x, &labels], unread).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Io);
+        assert_says(&error, &["rank 1", "no file"]);
         let late = |net: &Mlp, share: [&Tensor; 2]| match is_faulty {
             true => Tensor::custom(Underivable, &[net.loss(share)]),
             false => net.loss(share),
@@ -118,8 +131,8 @@ fn a_rank_that_has_no_memory_for_the_update_skips_it_on_all() {
 fn ranks_that_differ_in_shape_fail_at_once_and_for_good() {
     on_ranks(&[2], |world| {
         let sum = world.all_reduce(&Tensor::ones(2 + world.rank(), &cpu()));
-        assert_says(&sum.wait().unwrap_err(), &["out of step", "f32[2]", "f32[3]"]);
-        assert_says(&world.barrier().unwrap_err(), &["out of step"]);
+        assert_broken_up(&sum.wait().unwrap_err(), &["out of step", "f32[2]", "f32[3]"]);
+        assert_broken_up(&world.barrier().unwrap_err(), &["out of step"]);
     });
 }
 
@@ -128,7 +141,7 @@ fn ranks_with_different_models_are_refused() {
     on_ranks(&[2], |world| {
         let layer = nn::Linear::new(2, 2 + world.rank(), &cpu()).unwrap();
         let error = DataParallel::new(layer, &[cpu()]).err().unwrap();
-        assert_says(&error, &["out of step", "DataParallel::new"]);
+        assert_broken_up(&error, &["out of step", "DataParallel::new"]);
     });
 }
 
@@ -136,7 +149,7 @@ fn ranks_with_different_models_are_refused() {
 fn a_rank_that_exits_early_is_named_at_once() {
     on_ranks(&[2], |world| {
         if world.rank() == 0 {
-            assert_says(&world.barrier().unwrap_err(), &["rank 1 at collective 0, `exit`"]);
+            assert_broken_up(&world.barrier().unwrap_err(), &["rank 1 at collective 0, `exit`"]);
         }
     });
 }
@@ -188,7 +201,7 @@ fn a_stalled_rank_is_an_error_in_time_and_the_job_ends() {
         let start = Instant::now();
         let sums = [(); 30].map(|()| world.all_reduce(&Tensor::from(1)));
         sums.iter()
-            .for_each(|sum| assert_says(&sum.wait().unwrap_err(), &["within 1s", "stalled"]));
+            .for_each(|sum| assert_broken_up(&sum.wait().unwrap_err(), &["within 1s", "stalled"]));
         assert!(start.elapsed() < Duration::from_secs(20));
         println!("{prints}");
     });

@@ -115,11 +115,11 @@ fn dropout_differs_among_ranks_and_follows_from_the_first_ones_generator() {
         };
         // The second rank draws nothing here, and must keep up all the same.
         masks(1 - world.rank());
-        let state = world.broadcast(&Tensor::new(Generator::global().state(), &cpu()), 0);
+        let state = world.broadcast(&Tensor::new(Generator::global().position(), &cpu()), 0);
         let both = masks(1);
         assert!([0., 1., 2., 3.].iter().all(|sum| both.contains(sum)), "{both:?}");
         assert_ne!(masks(1), both);
-        Generator::global().set_state(state.to_vec::<u64>().unwrap().try_into().unwrap());
+        Generator::global().set_position(state.to_vec::<u64>().unwrap().try_into().unwrap());
         assert_eq!(masks(1), both);
     });
 }

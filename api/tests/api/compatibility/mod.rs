@@ -3,7 +3,9 @@
 //! Never replace such a file, or the values that are recorded for it. A release that saves anything
 //! new adds a file; see `docs/stability.md`.
 
+mod draws;
 mod run;
+mod threads;
 
 use std::fs;
 use std::path::PathBuf;

@@ -111,7 +111,6 @@ fn parts_that_would_be_lost_are_refused() {
         Checkpoint::new().model("model", &model).model(name, part).save(&path)
     };
     assert_fails(with("step", &7usize), &["\"step\"", "no parameters"]);
-    assert_fails(with("random", &Generator::new(1)), &["\"random\"", "no parameters"]);
     assert_fails(with("model", &model), &["both named"]);
     assert_fails(with("a/b", &model), &["'/'"]);
     assert!(folder.names().is_empty());
@@ -154,7 +153,7 @@ fn load_small(path: &Path) -> Result<(Vec<f64>, [u64; 2], usize)> {
     let mut parts = parts.part("step", &mut step);
     parts.load(path)?;
     parts.save(path)?;
-    Ok((values(&net[0].tensor()), random.state(), step))
+    Ok((values(&net[0].tensor()), random.position(), step))
 }
 
 #[test]

@@ -55,7 +55,7 @@ builders! { a:
 impl Arguments {
     pub fn generator(&self) -> Generator {
         let generator = Generator::new(self.bits());
-        generator.set_state([self.bits(), self.int() as u64]);
+        generator.set_position([self.bits(), self.int() as u64]);
         generator
     }
 

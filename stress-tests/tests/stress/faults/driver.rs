@@ -71,7 +71,9 @@ fn a_fatal_launch_gives_no_wrong_value_and_no_hang() {
                 // NCCL may be the first to meet the lost context.
                 Err(text) => {
                     let causes = ["illegal memory access", "NCCL's"];
-                    text.starts_with("Device") && causes.iter().any(|cause| text.contains(cause))
+                    let is_fatal =
+                        text.starts_with("DeviceLost:") || text.starts_with("Collective:");
+                    is_fatal && causes.iter().any(|cause| text.contains(cause))
                 }
             };
             assert!(is_right, "with launch {launch} fatal, {name} is {result:?}");

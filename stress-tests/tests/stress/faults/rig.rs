@@ -35,7 +35,7 @@ impl Fault {
             Self::Panic => (ErrorKind::Kernel, "an injected panic"),
             Self::Transfer => (ErrorKind::Device, "an injected failure of a copy"),
             Self::Write => (ErrorKind::Device, "an injected failure of a write"),
-            Self::Loss => (ErrorKind::Device, "an injected loss"),
+            Self::Loss => (ErrorKind::DeviceLost, "an injected loss"),
         }
     }
 
