@@ -19,7 +19,8 @@ fn restore(a: &Arguments, part: &mut dyn Stateful) -> Result<()> {
     let mut state = part.state()?;
     let at = a.below(2 * state.len());
     if let Some(tensor) = state.values_mut().rev().nth(at) {
-        *tensor = Tensor::full(tensor.shape()?, a.number(), &Device::cpu(0)).cast(tensor.dtype()?);
+        *tensor =
+            Tensor::full(tensor.shape()?, a.number(), &tensor.device()?).cast(tensor.dtype()?);
     }
     part.prepare(&state).map(|restore| restore())
 }
