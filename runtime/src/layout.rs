@@ -17,6 +17,10 @@ pub type Strides = SmallVec<[isize; 4]>;
 /// The most axes of a tensor.
 pub const MAX_RANK: usize = 64;
 
+/// The most parts that an axis is cut into. A broadcast axis can be long enough for the handles of its
+/// parts alone to fill the machine.
+pub const MAX_PARTS: usize = 1 << 22;
+
 /// The most elements of a tensor, so that its bytes fit an `isize` in any dtype.
 pub const MAX_ELEMENTS: usize = isize::MAX as usize / 16;
 

@@ -44,7 +44,7 @@ pub use element::{Element, Elements, ElementsMut, c64, c128, elements, elements_
 pub use error::{Error, ErrorKind, Result};
 pub use fused::{Offer, Residuals};
 pub use half::{bf16, f16};
-pub use layout::{Layout, MAX_ELEMENTS, MAX_RANK, Shape, Strides, checked_len};
+pub use layout::{Layout, MAX_ELEMENTS, MAX_PARTS, MAX_RANK, Shape, Strides, checked_len};
 pub use memory::{Allocator, Buffer, host_vec};
 pub use op::Op;
 pub use read::{Data, Reading, failed_reading};

@@ -3,6 +3,9 @@
 use cantus::prelude::*;
 use clap::builder::RangedU64ValueParser;
 
+/// The handles of very many thin layers would fill the machine before any tensor was refused.
+const MOST_LAYERS: u64 = 4096;
+
 pub fn positive() -> RangedU64ValueParser<usize> {
     (1..=u64::from(u32::MAX)).into()
 }
@@ -10,7 +13,7 @@ pub fn positive() -> RangedU64ValueParser<usize> {
 #[derive(clap::Args, Clone, Copy)]
 pub struct Size {
     /// The number of transformer blocks
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = positive())]
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = positive().range(1..=MOST_LAYERS))]
     pub layers: usize,
     /// The attention heads of a block, which share the width equally
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = positive())]

@@ -144,6 +144,7 @@ fn an_unusable_text_is_refused_with_the_cause() {
         (b"\x93\x8c\x8b\x9e\n".to_vec(), "another encoding"),
         (b"\xff\xfe\0\0a\0\0\0".to_vec(), "UTF-32"),
         ("one\n東".as_bytes()[..6].to_vec(), "ends inside a character of line 2"),
+        (b"\x1b$BEl5~\x1b(B".repeat(9), "ISO-2022"),
         (Vec::new(), "empty"),
         ("\u{feff}".into(), "empty"),
         ("é".repeat(22).into(), "need 23 characters, not 22"),

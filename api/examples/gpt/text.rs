@@ -71,6 +71,10 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
     if let Some(at) = bytes.iter().position(|&byte| byte == 0) {
         return Err(format!("byte {at} is zero, as in UTF-16 or a binary file; save it as UTF-8"));
     }
+    // These encodings have seven bits, and so are valid UTF-8 too.
+    if bytes.windows(2).any(|pair| pair == b"\x1b$") {
+        return Err("it has the escapes of ISO-2022; save it as UTF-8".into());
+    }
     let text = str::from_utf8(bytes).map_err(|error| {
         let (before, rest) = bytes.split_at(error.valid_up_to());
         let (line, byte) = (before.split(|&byte| byte == b'\n').count(), rest[0]);

@@ -1,6 +1,6 @@
 //! Rust data that can become a tensor.
 
-use cantus_runtime::{Shape, ensure};
+use cantus_runtime::{Shape, checked_len, ensure, host_vec};
 
 use super::sealed::Sealed;
 use crate::{Element, Result, bf16, c64, c128, f16};
@@ -19,9 +19,8 @@ pub trait Nested: Sized + Sealed {
 
     #[doc(hidden)]
     fn into_flat(self, shape: &[usize]) -> Result<Vec<Self::Element>> {
-        let mut flat = Vec::new();
-        self.append_to(&mut flat, shape)?;
-        Ok(flat)
+        // Rows may be borrowed many times over, so the whole can be far larger than its source.
+        host_vec(checked_len(shape)?, |flat| self.append_to(flat, shape))
     }
 
     /// Lets a `Vec` of numbers pass without a copy.

@@ -23,6 +23,9 @@ use crate::{Device, Result};
 const MOST_WORKERS: usize = 1024;
 const MOST_AHEAD: usize = 1024;
 
+/// The indices that the workers hold are outside every memory limit.
+const MOST_IN_HAND: usize = 1 << 25;
+
 /// The rest of an epoch, from [`Loader::batches`].
 ///
 /// A batch whose dataset failed or panicked comes as an error and counts as handed out, so ranks stay
@@ -55,6 +58,12 @@ impl<T: Tree + Send + 'static> Batches<T> {
             ahead <= MOST_AHEAD,
             Argument,
             "a prefetch of {ahead} is over the limit of {MOST_AHEAD}"
+        );
+        let each = order.batch_size.min(order.examples);
+        ensure!(
+            count * each <= MOST_IN_HAND,
+            Argument,
+            "{count} workers with {each} examples each are over the limit of {MOST_IN_HAND} in all"
         );
         let spawn = |worker: usize| {
             // The batch in a worker's hands is one of those that it is ahead.

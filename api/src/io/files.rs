@@ -113,7 +113,8 @@ pub fn save_with(path: impl AsRef<Path>, tensors: &State, options: Saving) -> Re
         let Saving { metadata, shard_size } = &options;
         match shard_size {
             Some(limit) => shards::write(path, tensors, metadata, *limit),
-            None => atomic::replace(path, |sink| Contents::new(tensors).write(sink, metadata)),
+            None => atomic::replace(path, |sink| Contents::new(tensors).write(sink, metadata))
+                .map(|()| shards::remove(path)),
         }
     })
 }

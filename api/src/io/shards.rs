@@ -108,6 +108,37 @@ fn split(state: &State, limit: u64) -> Vec<Vec<(&String, &Tensor)>> {
     shards
 }
 
+/// An index that [`parse_index`] will accept.
+fn index_text(shards: &[Vec<(&String, &Tensor)>], names: &[String]) -> Result<String> {
+    let placed = shards.iter().zip(names);
+    let weight_map = BTreeMap::from_iter(
+        placed.flat_map(|(shard, name)| shard.iter().map(move |(tensor, _)| (*tensor, name))),
+    );
+    let total: u64 = shards.iter().flatten().map(|(_, tensor)| size(tensor)).sum();
+    let index = json!({ "metadata": { "total_size": total }, "weight_map": weight_map });
+    let text = format!("{index:#}\n");
+    ensure!(
+        text.len() as u64 <= MAX_HEADER,
+        Argument,
+        "its index would be over {MAX_HEADER} bytes"
+    );
+    check_values(text.as_bytes()).map_err(|cause| cause.prefixed("it has too many tensors: "))?;
+    Ok(text)
+}
+
+/// Removes the index and the shards that a whole file at `path` has replaced, which would still load.
+pub(super) fn remove(path: &Path) {
+    let (index, name) = (index_of(path), path.file_name().and_then(|name| name.to_str()));
+    let Some(stem) = name.and_then(|name| name.strip_suffix(EXTENSION)) else { return };
+    if let Ok(old) = Source::open(&index).and_then(|file| parse_index(&file))
+        && fs::remove_file(index).is_ok()
+    {
+        for shard in old.keys().filter(|shard| stem_of(shard) == Some(stem)) {
+            let _ = fs::remove_file(folder_of(path).join(shard));
+        }
+    }
+}
+
 /// Writes shards and an index in place of `path`. No file of the old index is touched until the new
 /// index has replaced it, so a reader never finds a mixture.
 pub(super) fn write(path: &Path, state: &State, metadata: &Metadata, limit: u64) -> Result<()> {
@@ -127,16 +158,13 @@ pub(super) fn write(path: &Path, state: &State, metadata: &Metadata, limit: u64)
     let taken = names_with("").iter().any(|name| old.contains_key(name));
     let names = names_with(if taken { SECOND_SET } else { "" });
 
-    let mut weight_map = BTreeMap::new();
+    let text = index_text(&shards, &names)?;
     let written = shards.iter().zip(&names).try_for_each(|(shard, name)| {
-        weight_map.extend(shard.iter().map(|(tensor, _)| (*tensor, name)));
         let contents = Contents::new(shard.iter().copied());
         atomic::replace(&folder.join(name), |sink| contents.write(sink, metadata))
     });
     let published = written.and_then(|()| {
-        let total: u64 = state.values().map(size).sum();
-        let text = json!({ "metadata": { "total_size": total }, "weight_map": weight_map });
-        atomic::replace(&index, |sink| writeln!(sink, "{text:#}").map_err(system))
+        atomic::replace(&index, |sink| sink.write_all(text.as_bytes()).map_err(system))
     });
     if published.is_err() {
         for name in names.iter().filter(|name| !old.contains_key(*name)) {

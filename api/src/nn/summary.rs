@@ -73,12 +73,15 @@ impl Summary {
     }
 }
 
+/// Longer cells stick out. Padding to more than 65,535 characters would panic.
+const WIDEST_COLUMN: usize = 200;
+
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let header = ["name", "shape", "dtype", "device", "count", "role"].map(String::from);
         let rows = || std::iter::once(&header).chain(&self.rows);
         let [a, b, c, d, e] = std::array::from_fn(|column| {
-            rows().map(|row| row[column].chars().count()).max().unwrap_or(0)
+            rows().map(|row| row[column].chars().count()).max().unwrap_or(0).min(WIDEST_COLUMN)
         });
         for [name, shape, dtype, device, count, role] in rows() {
             writeln!(f, "{name:a$}  {shape:b$}  {dtype:c$}  {device:d$}  {count:>e$}  {role}")?;

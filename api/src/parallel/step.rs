@@ -31,22 +31,29 @@ pub(super) struct Step<'a, M> {
     is_weighted: bool,
     ledger: Ledger,
     /// Each replica's sums and weights so far, as `f64`.
-    sums: Vec<Vec<Tensor>>,
-    weights: Vec<Vec<Tensor>>,
-    /// Losses that reach no parameter, with their replicas. Their failure must still skip the step.
-    constants: Vec<(usize, Tensor)>,
+    sums: Vec<Option<Tensor>>,
+    weights: Vec<Option<Tensor>>,
+    /// Its sum of the losses that reach no parameter. Their failure must still skip the step.
+    constants: Vec<Option<Tensor>>,
+}
+
+fn add(total: &mut Option<Tensor>, number: Tensor) {
+    *total = Some(match total.take() {
+        Some(sum) => sum + number,
+        None => number,
+    });
 }
 
 impl<'a, M: Module + Sync> Step<'a, M> {
     pub fn new(model: &'a DataParallel<M>, is_weighted: bool) -> Self {
-        let (ledger, none) = (Ledger::new(&model.modules), vec![Vec::new(); model.modules.len()]);
+        let (ledger, none) = (Ledger::new(&model.modules), vec![None; model.modules.len()]);
         Self {
             model,
             is_weighted,
             ledger,
             sums: none.clone(),
-            weights: none,
-            constants: Vec::new(),
+            weights: none.clone(),
+            constants: none,
         }
     }
 
@@ -139,10 +146,12 @@ impl<'a, M: Module + Sync> Step<'a, M> {
             let (loss, number, weight) = check().map_err(blame)?;
             let factor = if weight.is_some() { 1.0 } else { examples as f64 };
             if !loss.node().is_some_and(|node| self.ledger.is_reached_from(node)) {
-                self.constants.push((replica, Tensor::of(number.clone())));
+                add(&mut self.constants[replica], Tensor::of(number.clone()));
             }
-            self.sums[replica].push(Tensor::of(number) * factor);
-            self.weights[replica].extend(weight.map(Tensor::of));
+            add(&mut self.sums[replica], Tensor::of(number) * factor);
+            if let Some(weight) = weight {
+                add(&mut self.weights[replica], Tensor::of(weight));
+            }
             Ok(Term { replica, loss, factor })
         };
         pieces.into_iter().map(note).collect()
@@ -154,7 +163,7 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         if !self.is_weighted {
             return self.everywhere(examples * ranks);
         }
-        let known: Vec<Tensor> = self.weights.concat().iter().map(|w| w.to(&devices[0])).collect();
+        let known: Vec<Tensor> = self.weights.iter().flatten().map(|w| w.to(&devices[0])).collect();
         let guess = Tensor::stack(&known, 0).sum_all() * (rounds * ranks);
         super::broadcast(&guess.eq(0).if_else(examples * ranks, &guess), devices)
     }
@@ -165,10 +174,9 @@ impl<'a, M: Module + Sync> Step<'a, M> {
     }
 
     /// The sum of the numbers of all replicas and ranks, for each replica.
-    fn total(&self, team: &Team<'_>, numbers: &[Vec<Tensor>]) -> Result<Vec<Tensor>> {
-        let own = |(numbers, device): (&Vec<Tensor>, _)| {
-            let sum = numbers.iter().cloned().reduce(|sum, number| sum + number);
-            sum.unwrap_or_else(|| Tensor::zeros((), (device, DType::F64))).0
+    fn total(&self, team: &Team<'_>, numbers: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
+        let own = |(sum, device): (&Option<Tensor>, _)| {
+            sum.clone().unwrap_or_else(|| Tensor::zeros((), (device, DType::F64))).0
         };
         let parts = numbers.iter().zip(&self.model.devices).map(own).collect::<Result<_>>()?;
         Ok(team.sum(parts)?.into_iter().map(Tensor::of).collect())
@@ -184,7 +192,8 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         team: &mut Team<'_>,
     ) -> Result<()> {
         let buckets = plan.buckets(&self.ledger.params[0], self.model.bucket_bytes);
-        for (replica, loss) in std::mem::take(&mut self.constants) {
+        for (replica, loss) in std::mem::take(&mut self.constants).into_iter().enumerate() {
+            let Some(loss) = loss else { continue };
             let zero = loss.isnan().if_else(0, 0);
             for &at in buckets.iter().flatten() {
                 let param = self.ledger.params[replica][at].clone();
@@ -215,7 +224,7 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         }
         if let Err(error) = &outcome {
             let failed = Array::failed(&[], DType::F64, self.model.devices[0].0, error)?;
-            self.sums[0].push(Tensor::of(failed.into()));
+            add(&mut self.sums[0], Tensor::of(failed.into()));
         }
         for bucket in buckets {
             if let Err(error) = &outcome {

@@ -1,13 +1,10 @@
 //! Views, which share their input's buffer and queue nothing.
 
-use cantus_runtime::{Op, Shape, Span, checked_len, ensure, error};
+use cantus_runtime::{MAX_PARTS, Op, Shape, Span, checked_len, ensure, error};
 
 use super::{composed, expand, op, primitive, several};
 use crate::args::{Axes, Int, Ints, axis_of, distinct_axes, size_of, sizes_of};
 use crate::{Result, Tensor};
-
-/// A broadcast axis can be long enough for the handles of its parts alone to fill the machine.
-const MOST_PARTS: usize = 1 << 22;
 
 /// Fills in a size of -1 so that the shape has `count` elements.
 pub(super) fn infer(sizes: &[i64], count: usize) -> Result<Shape> {
@@ -246,9 +243,9 @@ impl Tensor {
             let len = own.div_ceil(count);
             let parts = if own == 0 { count } else { own.div_ceil(len) };
             ensure!(
-                parts <= MOST_PARTS,
+                parts <= MAX_PARTS,
                 Argument,
-                "{parts} parts are more than the limit of {MOST_PARTS}"
+                "{parts} parts are more than the limit of {MAX_PARTS}"
             );
             x.split_vec((0..parts).map(|i| len.min(own - i * len)).collect::<Vec<_>>(), axis)
         })

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use cantus_runtime::op::{Conv, ConvForm, Place};
-use cantus_runtime::{Op, Result, Shape, Span, View};
+use cantus_runtime::{MAX_PARTS, Op, Result, Shape, Span, View, bail};
 
 use crate::custom::Batched;
 use crate::{Level, Primitive, Spec, Value, Values, apply};
@@ -120,6 +120,12 @@ fn one_by_one(op: &Op, inputs: &[Value], output: &Spec) -> Result<Value> {
     };
     match output.shape[0] {
         0 => Value::zeros(output),
+        size if size > MAX_PARTS => {
+            bail!(
+                Argument,
+                "a kernel runs once for each example, and {size} are over the limit of {MAX_PARTS}"
+            )
+        }
         size => Value::concatenate((0..size).map(run).collect::<Result<_>>()?, 0),
     }
 }

@@ -160,13 +160,13 @@ pub fn double() -> Option<Command> {
 fn rerun(command: &mut Command) {
     command.args([&test_name(), "--exact", "--include-ignored", "--nocapture"]).env(IS_CHILD, "1");
     let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+    let effort = env::var("CANTUS_STRESS").ok().and_then(|times| times.parse().ok()).unwrap_or(1);
     let started = Instant::now();
     let status = loop {
         if let Some(status) = child.try_wait().unwrap() {
             break status;
         }
-        // A long stress run finds its own hangs.
-        if started.elapsed() > PATIENCE && env::var_os("CANTUS_STRESS").is_none() {
+        if started.elapsed() > PATIENCE * effort.max(1) {
             child.kill().unwrap();
         }
         thread::sleep(Duration::from_millis(10));

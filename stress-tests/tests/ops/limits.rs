@@ -18,6 +18,8 @@ fn shapes_and_counts() {
     assert_limit((1 << 59) - 1, Shape, |len| ones(&[len]).wait());
     assert_limit((1 << 29) - 1, Shape, |len| ones(&[0, 1 << 30, len]).wait());
     assert_eq!(ones(&[(1 << 22) + 1]).unbind(0).unwrap_err().kind(), Argument);
+    let kernel = vmap(|x| Tensor::kernel(&[x], (), DType::F32, |_, _| Ok(())));
+    assert_eq!(kernel(&ones(&[(1 << 22) + 1])).wait().unwrap_err().kind(), Argument);
     assert_limit(128, Argument, |count| {
         Tensor::einsum(&vec![""; count].join(","), &vec![ones(&[]); count]).wait()
     });
@@ -36,6 +38,14 @@ fn loaders() {
     assert_limit(1 << 24, Argument, |size| loader(size).seek(Default::default()));
     assert_limit(1024, Argument, |count| loader(1).workers(count).batches());
     assert_limit(1024, Argument, |count| loader(1).prefetch(count).batches());
+    assert_eq!(loader(1 << 24).workers(3).batches().unwrap_err().kind(), Argument);
+}
+
+#[test]
+fn a_summary_takes_a_name_of_any_length() {
+    let (name, layer) = ("a".repeat(70_000), nn::Linear::new(1, 1, &Device::meta()).unwrap());
+    let model = std::collections::BTreeMap::from([(name.clone(), layer)]);
+    assert!(model.summary().to_string().contains(&name));
 }
 
 #[test]
@@ -43,12 +53,15 @@ fn more_memory_than_the_machine_has_is_an_error_and_the_device_goes_on() {
     let device = Device::cpu(10);
     let beyond = device.memory().limit.min(1 << 56) + 1;
     let one = Tensor::ones((), (&device, DType::U8));
+    let row = vec![0f64; 1 << 20];
+    let rows = vec![&row[..]; 1 << 20];
     let errors = [
+        Tensor::new(vec![&rows[..]; 1 << 10], &device).wait(),
         Tensor::zeros(beyond, (&device, DType::U8)).wait(),
         one.broadcast_to(beyond).to_vec::<u8>().map(drop),
         Param::buffer(one.broadcast_to(beyond)).and_then(|param| param.tensor().wait()),
         nn::Linear::new(1 << 28, 1 << 28, &device).map(drop),
     ];
-    assert_eq!(errors.map(|outcome| outcome.unwrap_err().kind()), [OutOfMemory; 4]);
+    assert_eq!(errors.map(|outcome| outcome.unwrap_err().kind()), [OutOfMemory; 5]);
     assert_eq!((one + 1).item::<u8>().unwrap(), 2);
 }

@@ -118,6 +118,18 @@ fn shards_load_by_folder_index_or_name_and_replace_earlier_ones() {
         }
         assert_eq!(Archive::open(&path).unwrap().metadata()["k"], "v");
     }
+    io::save(&path, &state([("whole", Tensor::from(1))])).unwrap();
+    assert_eq!(folder.names(), ["model.safetensors"]);
+}
+
+#[test]
+fn an_index_that_could_not_be_read_is_not_written() {
+    let (folder, options) = (Folder::new(), Saving::new().shard_size(1));
+    let path = folder.at("model.safetensors");
+    io::save(&path, &state([("old", Tensor::from(1))])).unwrap();
+    let tensors = State::from_iter(["a", "b"].map(|x| (x.repeat(50_000_000), Tensor::from(1))));
+    assert_fails(io::save_with(&path, &tensors, options), &["index would be over"]);
+    assert_eq!(folder.names(), ["model.safetensors"]);
 }
 
 #[test]

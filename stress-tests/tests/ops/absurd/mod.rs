@@ -10,8 +10,9 @@ mod training;
 
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
 use cantus::ErrorKind;
@@ -112,12 +113,32 @@ fn finish(y: &Tensor) -> Result<()> {
     Ok(())
 }
 
+/// The panics so far on the library's own threads, which it may have turned into any error.
+fn inner_panics() -> usize {
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let usual = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            if std::thread::current().name().is_some_and(|name| name.starts_with("cantus")) {
+                COUNT.fetch_add(1, Ordering::Relaxed);
+            }
+            usual(panic);
+        }));
+    });
+    COUNT.load(Ordering::Relaxed)
+}
+
 /// Whether the call succeeded, or else what it did wrong.
 fn attempt(call: Call, a: &Arguments) -> std::result::Result<bool, String> {
     let whole = || transformed(call, a)?.iter().try_for_each(finish);
+    let before = inner_panics();
     let (outcome, later) = (catch_unwind(AssertUnwindSafe(whole)), a.device.synchronize());
     match outcome.map_err(|_| "it panicked")?.and(later) {
-        Err(error) if error.kind() == ErrorKind::Kernel => Err(error.to_string()),
+        Err(error) if matches!(error.kind(), ErrorKind::Kernel | ErrorKind::DeviceLost) => {
+            Err(error.to_string())
+        }
+        _ if inner_panics() != before => Err("one of the library's threads panicked".into()),
         outcome => Ok(outcome.is_ok()),
     }
 }

@@ -61,6 +61,10 @@ fn a_fatal_launch_gives_no_wrong_value_and_no_hang() {
     for launch in (1..).step_by(if effort::is_long() { 1 } else { 11 }) {
         let results = with_fatal_launch(launch).unwrap();
         if results == reference {
+            // A fault that was swallowed would look the same, but later ones would show.
+            assert!(
+                [1, 2, 7].iter().all(|more| with_fatal_launch(launch + more).unwrap() == reference)
+            );
             break;
         }
         for (name, result) in &results {
