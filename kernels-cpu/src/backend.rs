@@ -115,10 +115,7 @@ impl Backend for Cpu {
         if condition.is_some_and(|flag| unsafe { Strided::of(&flag).at.read::<u8>() } == 0) {
             return Ok(());
         }
-        lists.iter().try_for_each(|operands| {
-            let operands = all_strided(operands);
-            map::run(program, &operands, &operands[..program.results().len()])
-        })
+        lists.iter().try_for_each(|operands| map::update(program, &all_strided(operands)))
     }
 
     fn upload(&mut self, source: Operand<'_>, target: Operand<'_>) -> Result<()> {

@@ -1,28 +1,76 @@
 //! Picks the instruction set at run time.
 //!
-//! Loops are plain Rust, compiled twice on x86-64: for the baseline, and for AVX2 with FMA. Elsewhere
-//! the baseline has vectors already. Both copies do the same arithmetic, so they give the same bits.
-//! Matrix products are the exception: each instruction set sums them in its own order.
+//! Loops are plain Rust, compiled on x86-64 for the baseline and for AVX2 with FMA, and those that are bound
+//! by arithmetic for AVX-512 too. Elsewhere the baseline has vectors already. All copies do the same
+//! arithmetic, so they give the same bits. Matrix products are the exception: each instruction set sums
+//! them in its own order.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use crate::strided::Ptr;
 
-static PORTABLE: AtomicBool = AtomicBool::new(false);
+/// The copies of a loop, from the narrowest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Instructions {
+    /// What every processor of the architecture has.
+    Portable,
+    /// AVX2 and FMA.
+    Avx2,
+    /// AVX-512.
+    Avx512,
+}
 
-/// Makes this crate's own loops ignore the processor's extensions, so that tests reach both copies.
-pub fn force_portable(portable: bool) {
-    PORTABLE.store(portable, Ordering::Relaxed);
+static WIDEST: AtomicU8 = AtomicU8::new(Instructions::Avx512 as u8);
+
+/// Makes this crate's own loops ignore wider instructions, so that tests reach every copy.
+pub fn limit_instructions(widest: Instructions) {
+    WIDEST.store(widest as u8, Ordering::Relaxed);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn is_allowed(instructions: Instructions) -> bool {
+    instructions as u8 <= WIDEST.load(Ordering::Relaxed)
 }
 
 /// Proof that AVX2 and FMA may be used.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub fn avx2() -> Option<pulp::x86::V3> {
-    pulp::x86::V3::try_new().filter(|_| !PORTABLE.load(Ordering::Relaxed))
+    pulp::x86::V3::try_new().filter(|_| is_allowed(Instructions::Avx2))
 }
 
-/// Runs `body` with the best instructions. Only what is inlined into it gains, so the closure and all
+/// Proof that AVX-512 may be used.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn avx512() -> Option<pulp::x86::V4> {
+    pulp::x86::V4::try_new().filter(|_| is_allowed(Instructions::Avx512))
+}
+
+/// The widest that may be used. Processors with AVX-512 also have a second cache of 1 MiB or more.
+pub fn instructions() -> Instructions {
+    #[cfg(target_arch = "x86_64")]
+    match (avx512(), avx2()) {
+        (Some(_), _) => return Instructions::Avx512,
+        (_, Some(_)) => return Instructions::Avx2,
+        _ => {}
+    }
+    Instructions::Portable
+}
+
+/// Whether Intel made the processor.
+pub fn is_intel() -> bool {
+    static IS_INTEL: LazyLock<bool> = LazyLock::new(|| {
+        cfg_select! {
+            target_arch = "x86_64" => std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu",
+            _ => false,
+        }
+    });
+    *IS_INTEL
+}
+
+/// Runs `body` with up to AVX2. Only what is inlined into it gains, so the closure and all
 /// that its loops call must be `#[inline(always)]`.
 #[inline(always)]
 pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
@@ -31,6 +79,32 @@ pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
         return simd.vectorize(body);
     }
     portable(body)
+}
+
+/// [`vectorized`], with up to AVX-512 if `T` has the size of `f32`. Other types would not repay compiling
+/// one more copy.
+#[inline(always)]
+pub fn widest<T, R>(body: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if const { size_of::<T>() == 4 }
+        && let Some(simd) = avx512()
+    {
+        return simd.vectorize(body);
+    }
+    vectorized(body)
+}
+
+/// Runs code that names its vectors, with AVX-512 or AVX2, or returns `None` without them.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn with_wide_vectors<T: pulp::WithSimd>(body: T) -> Option<T::Output> {
+    #[cfg(target_arch = "x86_64")]
+    match (avx512(), avx2()) {
+        (Some(simd), _) => return Some(pulp::Simd::vectorize(simd, body)),
+        (_, Some(simd)) => return Some(pulp::Simd::vectorize(simd, body)),
+        _ => {}
+    }
+    None
 }
 
 /// Kept out of line, so that the fast copy does not pay for this one's registers.

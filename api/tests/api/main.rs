@@ -25,6 +25,7 @@ mod parallel_order;
 mod parallel_training;
 mod pitfalls;
 mod portable;
+mod products;
 mod pytorch_edges;
 mod scaling;
 mod schedules;

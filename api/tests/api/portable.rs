@@ -1,7 +1,8 @@
-//! The fused kernels without x86's extensions, as other processors run them. The kernels' own tests do
+//! The fused kernels with fewer of x86's extensions or none, as other processors run them. The kernels' own tests do
 //! the same for each primitive.
 
 use cantus::prelude::*;
+use cantus_cpu::Instructions;
 
 use crate::fixtures::{random, values};
 use crate::trace::alone;
@@ -28,10 +29,15 @@ fn the_portable_loops_agree_with_the_fast_ones() {
     ];
     alone(|| {
         let fast = ops.map(|(op, _)| both_passes(op));
-        cantus_cpu::force_portable(true);
-        for (number, ((op, tolerance), fast)) in ops.into_iter().zip(fast).enumerate() {
-            for (got, want) in both_passes(op).into_iter().zip(fast) {
-                assert!((got - want).abs() <= tolerance, "op {number}: {got} is not {want}");
+        for narrower in [Instructions::Avx2, Instructions::Portable] {
+            cantus_cpu::limit_instructions(narrower);
+            for (number, ((op, tolerance), fast)) in ops.into_iter().zip(&fast).enumerate() {
+                for (got, want) in both_passes(op).into_iter().zip(fast) {
+                    assert!(
+                        (got - want).abs() <= tolerance,
+                        "op {number}, {narrower:?}: {got} is not {want}"
+                    );
+                }
             }
         }
     });

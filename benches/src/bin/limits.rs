@@ -1,7 +1,7 @@
 //! Measures what `CANTUS_THREADS` threads can do at best, and prints it as a line of JSON:
 //! `{"flops": 1.8e11, "bytes": 3.5e10}`, both per second.
 //!
-//! The first is for `f32` multiply-adds on registers, with AVX2 or NEON as in Cantus's kernels. The
+//! The first is for `f32` multiply-adds on registers, with the widest vectors as in Cantus's kernels. The
 //! second is for reading memory that is far larger than the caches.
 
 use std::hint::black_box;

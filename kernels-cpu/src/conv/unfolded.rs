@@ -13,13 +13,12 @@ use super::taps::Tap;
 use crate::matmul::{Matrix, PRODUCTS_PER_COST, Product};
 use crate::number::Number;
 use crate::scratch::{Scratch, Temporary};
-use crate::simd::vectorized;
+use crate::simd::{Instructions, instructions, vectorized};
 use crate::strided::{Ptr, Strided};
 use crate::walk::{Axis, pieces};
 use crate::{copy, parallel, reduce};
 
-/// The bytes of columns that a block aims for, and the fewest positions that it has even so.
-const BLOCK_BYTES: usize = 128 << 10;
+/// The fewest positions of a block, whatever their bytes.
 const LEAST_POSITIONS: usize = 96;
 
 /// The most elements in the partial sums of the weight form.
@@ -208,7 +207,7 @@ impl<T: Number + Element> Problem<'_, T> {
 
     /// The positions of a block, for at least `blocks` of them if they do not get too short.
     fn block(&self, channels: usize, blocks: usize) -> usize {
-        let fitting = BLOCK_BYTES / (channels * self.taps * size_of::<T>());
+        let fitting = block_bytes() / (channels * self.taps * size_of::<T>());
         let most = fitting.min(self.positions.div_ceil(blocks)).max(LEAST_POSITIONS);
         self.positions
             .div_ceil(self.positions.div_ceil(most))
@@ -283,6 +282,11 @@ impl<T: Number + Element> Problem<'_, T> {
         }
         columns
     }
+}
+
+/// The bytes of columns that a block aims for. They and their packed copy share the second cache.
+fn block_bytes() -> usize {
+    if instructions() == Instructions::Avx512 { 256 << 10 } else { 128 << 10 }
 }
 
 /// Enough tasks to keep all threads busy to the end.

@@ -8,7 +8,7 @@ use super::row::{GROUP, peak, powers, sum, update};
 use crate::matmul::{Matrix, PRODUCTS_PER_COST, Product};
 use crate::parallel;
 use crate::scratch::with_workspace;
-use crate::simd::vectorized;
+use crate::simd::widest;
 use crate::strided::{Ptr, Strided};
 use crate::walk::pieces;
 
@@ -92,7 +92,7 @@ impl<'a, T: Real> Attention<'a, T> {
             let (q, k) = (q.with_rows(queries.clone()), k.with_rows(keys.clone()));
             // SAFETY: here and below, these are parts of the operands and of the workspace.
             unsafe { self.multiply(scores, q, k.transposed(), false) };
-            vectorized(
+            widest::<T, _>(
                 #[inline(always)]
                 || {
                     // A pass of its own lets the rows' searches overlap.
@@ -122,7 +122,7 @@ impl<'a, T: Real> Attention<'a, T> {
             // SAFETY: as above.
             unsafe { self.multiply(y, scores, v.with_rows(keys.clone()), keys.start > 0) };
         }
-        vectorized(
+        widest::<T, _>(
             #[inline(always)]
             || {
                 // A query whose scores are all `-inf` gets zeros, as in the composed form.
@@ -196,7 +196,7 @@ impl<'a, T: Real> Attention<'a, T> {
                 self.multiply(weights, q, k.transposed(), false);
                 self.multiply(slopes, dy, v.transposed(), false);
             }
-            vectorized(
+            widest::<T, _>(
                 #[inline(always)]
                 || {
                     for (i, &log_total) in stats.iter().enumerate() {

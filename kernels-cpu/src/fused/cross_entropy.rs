@@ -6,7 +6,7 @@ use super::real::Real;
 use super::row::{Rows, powers, sum, update};
 use super::softmax::{COST, statistics};
 use crate::parallel;
-use crate::simd::vectorized;
+use crate::simd::widest;
 use crate::strided::Strided;
 
 pub fn forward<T: Real>(
@@ -19,7 +19,7 @@ pub fn forward<T: Real>(
     let (losses, stats) = (Rows::<T>::sized(outputs[0], 1), Rows::<T>::of(outputs[1]));
     let [kept, spread] = [1.0 - smoothing, smoothing / x.len as f64].map(T::of);
     parallel::try_split(x.count, x.len * COST, 1, &|rows| {
-        vectorized(
+        widest::<T, _>(
             #[inline(always)]
             || {
                 for row in rows {
@@ -56,7 +56,7 @@ pub fn backward<T: Real>(ignored: i64, smoothing: f64, inputs: &[Strided], dx: S
     let (labels, dy) = (Rows::<i64>::sized(inputs[1], 1), Rows::<T>::sized(inputs[3], 1));
     let [kept, spread] = [1.0 - smoothing, smoothing / x.len as f64].map(T::of);
     parallel::split(x.count, x.len * COST, 1, &|rows| {
-        vectorized(
+        widest::<T, _>(
             #[inline(always)]
             || {
                 for row in rows {

@@ -6,7 +6,7 @@ use cantus_runtime::{Allocator, Result};
 use super::real::Real;
 use super::row::{Rows, sum, update};
 use crate::scratch::Temporary;
-use crate::simd::vectorized;
+use crate::simd::widest;
 use crate::strided::Strided;
 use crate::walk::pieces;
 use crate::{parallel, reduce};
@@ -35,7 +35,7 @@ impl Norm {
         let bias = self.has_bias.then(|| row_of(inputs.len() - 1));
         let count = T::of(x.len as f64);
         parallel::split(x.count, x.len * COST, 1, &|rows| {
-            vectorized(
+            widest::<T, _>(
                 #[inline(always)]
                 || {
                     for rows in pieces(rows, (TOGETHER / x.len).max(1)) {
@@ -89,7 +89,7 @@ impl Norm {
         let of_weight = self.has_weight.then(|| rows_of(0));
         let of_bias = self.has_bias.then(|| rows_of(sums.len() - 1));
         parallel::split(bands, BAND.min(x.count) * x.len * 2 * COST, 1, &|bands| {
-            vectorized(
+            widest::<T, _>(
                 #[inline(always)]
                 || {
                     for band in bands {

@@ -3,7 +3,7 @@
 use super::real::Real;
 use super::row::{Rows, peak, powers, sum, update};
 use crate::parallel;
-use crate::simd::vectorized;
+use crate::simd::widest;
 use crate::strided::Strided;
 
 /// The cost of an element that goes through `exp`.
@@ -22,7 +22,7 @@ pub fn statistics<T: Real>(x: &[T]) -> [T; 2] {
 pub fn forward<T: Real>(log: bool, x: Strided, y: Strided) {
     let [x, y] = [x, y].map(Rows::<T>::of);
     parallel::split(x.count, x.len * COST, 1, &|rows| {
-        vectorized(
+        widest::<T, _>(
             #[inline(always)]
             || {
                 for row in rows {
@@ -45,7 +45,7 @@ pub fn forward<T: Real>(log: bool, x: Strided, y: Strided) {
 pub fn backward<T: Real>(log: bool, inputs: &[Strided], dx: Strided) {
     let [y, dy, dx] = [inputs[0], inputs[1], dx].map(Rows::<T>::of);
     parallel::split(y.count, y.len * COST, 1, &|rows| {
-        vectorized(
+        widest::<T, _>(
             #[inline(always)]
             || {
                 for row in rows {

@@ -1,13 +1,14 @@
 //! Fetches the next tile of each operand, a few cache lines with each instruction of the current one.
 //!
 //! Otherwise the first loop that touches an operand would wait for memory, and memory would then be idle
-//! during all the other loops.
+//! during all the other loops. It pays only for operands beyond the caches, and has been shown to only on
+//! Intel's processors.
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::simd::prefetch;
+use crate::simd::{is_intel, prefetch};
 use crate::strided::Ptr;
 
 const LINE: usize = 64;
@@ -27,7 +28,7 @@ impl Ahead {
     ) -> Self {
         let mut operands = SmallVec::new();
         // A single loop keeps memory busy by itself.
-        for operand in dense.filter(|_| instructions > 1) {
+        for operand in dense.filter(|_| instructions > 1 && is_intel()) {
             if !operands.contains(&operand) {
                 operands.push(operand);
             }

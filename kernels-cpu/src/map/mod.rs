@@ -3,6 +3,7 @@
 //! The program is interpreted a tile at a time, so that its intermediate values stay in the L1 cache
 //! and memory is crossed once. An element goes through the same loops wherever it lies.
 
+mod accumulator;
 mod ahead;
 mod feed;
 mod plan;
@@ -18,9 +19,11 @@ use smallvec::SmallVec;
 
 use crate::finish::Finished;
 use crate::scratch::with_workspace;
+use crate::simd::{Instructions, instructions};
 use crate::strided::{Ptr, Strided, Word};
 use crate::walk::pieces;
 use crate::{copy, parallel};
+use accumulator::Accumulator;
 use ahead::Ahead;
 use feed::{Feed, PANEL};
 use plan::{Home, Plan};
@@ -81,15 +84,27 @@ pub fn run_tiny(program: &Program, inputs: &[Operand], output: Operand) -> bool 
 
 /// Writes result `i` to packed output `i`, which may be the very tensor that an input is.
 pub fn run(program: &Program, inputs: &[Strided], outputs: &[Strided]) -> Result<()> {
-    let len = outputs[0].len();
-    if len == 0 {
+    if outputs[0].len() == 0 {
         return Ok(());
     }
     with_engine(program, inputs, outputs, false, |engine| {
-        let align = if engine.feeds.iter().any(Feed::is_transposed) { PANEL } else { engine.tile };
         // SAFETY: chunks are disjoint.
-        parallel::try_split(len, engine.plan.cost.max(1), align, &|range| unsafe {
-            engine.run(range)
+        engine.split(&|range| unsafe { engine.run(range) })
+    })
+}
+
+/// [`run`] for an update in place, whose outputs are its first operands.
+pub fn update(program: &Program, operands: &[Strided]) -> Result<()> {
+    let outputs = &operands[..program.results().len()];
+    if outputs[0].len() == 0 {
+        return Ok(());
+    }
+    with_engine(program, operands, outputs, false, |engine| {
+        let accumulator = Accumulator::new(engine.plan, operands, outputs);
+        // SAFETY: chunks are disjoint.
+        engine.split(&|range| unsafe {
+            let rest = accumulator.as_ref().map_or(range.clone(), |fast| fast.run(range));
+            if rest.is_empty() { Ok(()) } else { engine.run(rest) }
         })
     })
 }
@@ -117,7 +132,8 @@ fn with_engine(
 ) -> Result<()> {
     let mut plan = Plan::default();
     plan.build(program, inputs, outputs)?;
-    let register_bytes = register_bytes(&plan, outputs[0].len());
+    let streams = outputs[0].len() * plan.widest > STREAMING_BYTES && !piecemeal;
+    let register_bytes = register_bytes(&plan, streams);
     let (tile, registers_end) = (register_bytes / plan.widest, plan.registers * register_bytes);
     let mut feeds = SmallVec::<[Feed; 4]>::new();
     for home in &plan.homes[..inputs.len()] {
@@ -128,16 +144,17 @@ fn with_engine(
     let bytes = feeds.last().map_or(registers_end, |feed| feed.buffer.end);
     let dense =
         feeds.iter().filter_map(Feed::dense).chain(outputs.iter().map(|y| (y.at, y.size())));
-    let ahead = Ahead::new(dense, tile, plan.instructions.len());
+    let ahead = Ahead::new(dense.filter(|_| streams), tile, plan.instructions.len());
     body(&Engine { plan: &plan, feeds: &feeds, ahead, outputs, tile, bytes })
 }
 
 /// Long tiles spread the cost of interpreting. Short ones keep many values in the L1 cache, and let
 /// loads from main memory overlap with the arithmetic of other steps.
-fn register_bytes(plan: &Plan, len: usize) -> usize {
+fn register_bytes(plan: &Plan, streams: bool) -> usize {
     match plan.instructions.len() {
         0 | 1 => 4096,
-        _ if len * plan.widest > STREAMING_BYTES => 512,
+        _ if streams && instructions() == Instructions::Avx512 => 1024,
+        _ if streams => 512,
         _ => 2048,
     }
 }
@@ -154,6 +171,12 @@ struct Engine<'a> {
 }
 
 impl Engine<'_> {
+    /// Calls `body` on chunks that cover the outputs.
+    fn split(&self, body: &(dyn Fn(Range<usize>) -> Result<()> + Sync)) -> Result<()> {
+        let align = if self.feeds.iter().any(Feed::is_transposed) { PANEL } else { self.tile };
+        parallel::try_split(self.outputs[0].len(), self.plan.cost.max(1), align, body)
+    }
+
     /// # Safety
     /// `range` of the outputs is the caller's alone.
     unsafe fn run(&self, range: Range<usize>) -> Result<()> {

@@ -37,6 +37,8 @@ pub struct Instruction {
     pub args: [usize; 3],
     /// The element size of the second operand, if that is an integer divisor.
     pub divisor: Option<u8>,
+    /// The op, if the loop is that of the table for `f32`.
+    pub single: Option<ScalarOp>,
 }
 
 impl Instruction {
@@ -174,7 +176,11 @@ impl Plan {
                 }
             }
         }
-        self.schedule(tile, op, dtype, args)
+        let value = self.schedule(tile, op, dtype, args)?;
+        if let Some(last) = self.instructions.last_mut().filter(|last| last.result == value) {
+            last.single = (dtype == DType::F32).then_some(op);
+        }
+        Ok(value)
     }
 
     /// Runs `tile` now if all its operands are uniform. `op` tells its cost and its result's dtype.
@@ -186,7 +192,8 @@ impl Plan {
         args: [usize; 3],
     ) -> Result<usize> {
         let divisor = op.can_fail(dtype).then_some(dtype.size() as u8);
-        let instruction = Instruction { tile, result: self.homes.len(), args, divisor };
+        let instruction =
+            Instruction { tile, result: self.homes.len(), args, divisor, single: None };
         if let [Home::Uniform(a), Home::Uniform(b), Home::Uniform(c)] = args.map(|i| &self.homes[i])
         {
             let mut word = Word::default();

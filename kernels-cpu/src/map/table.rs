@@ -14,7 +14,7 @@ use super::tile::{self, Tile, calls, tile};
 use crate::math::wide::{divide_down, divide_floats, normal_below, power, sigmoid, signed_power};
 use crate::math::{complex, single};
 use crate::number::{Number, larger, smaller, with_number};
-use crate::simd::vectorized;
+use crate::simd::widest;
 use crate::strided::with_bits;
 
 /// The ops that every type with an order has.
@@ -325,7 +325,7 @@ fn cast(from: DType, to: DType) -> Option<Tile> {
 #[inline(always)]
 fn waves(angles: &[f32], out: &mut [f32], fast: impl Fn(f32) -> f32, exact: fn(f32) -> f32) {
     let too_large = |x: f32| x.abs() > single::LARGEST_ANGLE;
-    let any = vectorized(
+    let any = widest::<f32, _>(
         #[inline(always)]
         || {
             let mut any = false;

@@ -3,7 +3,7 @@
 //! A tile's output never overlaps its operands. Where an op works in place, the engine computes into a
 //! register and copies.
 
-use crate::simd::vectorized;
+use crate::simd::widest;
 use crate::strided::Ptr;
 
 /// Computes a number of elements at the first address from the operands at the others.
@@ -52,7 +52,7 @@ pub(crate) use {calls, tile};
 pub unsafe fn unary<A: Copy, R>(out: Ptr, args: &[Ptr; 3], len: usize, f: impl Fn(A) -> R) {
     // SAFETY: the caller's promise.
     let (out, a) = unsafe { (out.slice_mut::<R>(len), args[0].slice::<A>(len)) };
-    vectorized(
+    widest::<A, _>(
         #[inline(always)]
         move || {
             for (out, &a) in out.iter_mut().zip(a) {
@@ -65,7 +65,7 @@ pub unsafe fn unary<A: Copy, R>(out: Ptr, args: &[Ptr; 3], len: usize, f: impl F
 #[inline(always)]
 pub unsafe fn binary<T: Copy, R>(out: Ptr, args: &[Ptr; 3], len: usize, f: impl Fn(T, T) -> R) {
     let [a, b, _] = *args;
-    vectorized(
+    widest::<T, _>(
         #[inline(always)]
         move || {
             // SAFETY: the caller's promise.
@@ -111,7 +111,7 @@ where
     T: Copy + From<bool> + std::ops::BitXor<Output = T> + std::ops::Mul<Output = T>,
 {
     let [flags, a, b] = *args;
-    vectorized(
+    widest::<T, _>(
         #[inline(always)]
         move || {
             // SAFETY: the caller's promise.

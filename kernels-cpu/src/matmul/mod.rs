@@ -1,22 +1,27 @@
 //! Batched matrix products.
 //!
-//! Threads take whole matrices of the batch if there are enough, and else blocks of the output. The
-//! inner axis of a single product is divided if the output is small, or if blocks of it would cut up
+//! Threads take whole matrices of the batch if there are enough, and else blocks of the output, in pairs
+//! where that is possible. The inner axis of a single product is divided if the output is small, or if blocks of it would cut up
 //! the rows of an operand that is read only once. Those parts are summed in a fixed order.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
 mod product;
+mod share;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::sync::atomic::AtomicUsize;
 
 use cantus_runtime::op::Reduction;
 use cantus_runtime::{Allocator, DType, Layout, Result};
+use smallvec::SmallVec;
 
 use crate::finish::{Finished, Reporter, report_all};
 use crate::scratch::{Temporary, widened};
 use crate::strided::{Strided, Word, axes_of};
 use crate::walk::Walk;
-use crate::{copy, parallel, reduce};
+use crate::{copy, parallel, reduce, simd};
 pub use product::{Matrix, Product};
+use share::Share;
 
 /// The multiplications that take as long as one unit of cost.
 pub const PRODUCTS_PER_COST: usize = 8;
@@ -83,29 +88,33 @@ fn multiply(tensors: [Strided; 3], scratch: &'static Allocator, finished: Finish
         report_all(tensors[0], finished);
         return Ok(());
     }
-    let [height, width] = block_shape(c, batch.len(), each);
+    let [mut height, mut width] = block_shape(c, batch.len(), each);
     let (down, across) = (c.rows.div_ceil(height), c.cols.div_ceil(width));
-    parallel::split(batch.len() * down * across, each.div_ceil(down * across), 1, &|blocks| {
+    let (blocks, of_rows) = (down * across, down.is_multiple_of(2));
+    let sides = if batch.len() == 1 && blocks.is_multiple_of(2) { 2 } else { 1 };
+    *if of_rows { &mut height } else { &mut width } *= sides;
+    let (across, pairs) = (c.cols.div_ceil(width), blocks / sides);
+    let instructions = simd::instructions();
+    let taken = SmallVec::<[_; 8]>::from_iter((0..blocks - pairs).map(|_| AtomicUsize::new(0)));
+    parallel::split(batch.len() * blocks, each.div_ceil(blocks), 1, &|tasks| {
         let mut reporter = Reporter::new(tensors[0], finished);
-        for block in blocks {
-            let [to, from_a, from_b] = batch.offsets(block / (down * across));
-            let (top, left) = (block / across % down * height, block % across * width);
-            let (rows, cols) = (top..c.rows.min(top + height), left..c.cols.min(left + width));
-            let product = Product {
-                c: Matrix { at: c.at.step(to), ..c }
-                    .with_rows(rows.clone())
-                    .with_cols(cols.clone()),
-                a: Matrix { at: a.at.step(from_a), ..a }.with_rows(rows),
-                b: Matrix { at: b.at.step(from_b), ..b }.with_cols(cols),
-                adds: false,
-            };
-            let mut reported = 0;
-            let mut done = |rows| {
-                reporter.report(product.c.with_rows(std::mem::replace(&mut reported, rows)..rows));
-            };
-            // SAFETY: these are parts of the three tensors, and blocks of the output are disjoint.
-            unsafe { product.run_reporting(dtype, &mut done) };
-            done(product.c.rows);
+        for task in tasks {
+            let ([to, from_a, from_b], pair) =
+                (batch.offsets(task / blocks), task % blocks / sides);
+            let (top, left) = (pair / across * height, pair % across * width);
+            let moved = |matrix: Matrix, bytes| Matrix { at: matrix.at.step(bytes), ..matrix };
+            let product =
+                Product { c: moved(c, to), a: moved(a, from_a), b: moved(b, from_b), adds: false }
+                    .with_rows(top..c.rows.min(top + height))
+                    .with_cols(left..c.cols.min(left + width));
+            let share = taken.get(pair).map(|taken| Share {
+                of_rows,
+                backwards: task % 2 == 1,
+                instructions,
+                taken,
+            });
+            // SAFETY: these are parts of the three tensors, and the parts of the output are disjoint.
+            unsafe { product.run_part(dtype, share, &mut |part| reporter.report(part)) };
         }
         reporter.flush();
     });
@@ -172,8 +181,9 @@ fn block_shape(c: Matrix, count: usize, cost: usize) -> [usize; 2] {
         let side = |len: usize, cuts, align| len.div_ceil(cuts).next_multiple_of(align).min(len);
         [side(c.rows, down, BLOCK_ALIGN[0]), side(c.cols, blocks / down, BLOCK_ALIGN[1])]
     };
-    // A block's time goes into its area, and into packing its columns of `b` and rows of `a`.
-    let time = |&[height, width]: &[usize; 2]| height * width + 16 * width + 4 * height;
+    // A block's time goes into its area, and into packing its columns of `b` and rows of `a`. Packing
+    // `b` costs more, but the ops before and after divide rows, and find those in their own core's cache.
+    let time = |&[height, width]: &[usize; 2]| height * width + 4 * (height + width);
     (1..=blocks)
         .filter(|&down| blocks.is_multiple_of(down))
         .map(shape)

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use cantus_runtime::{DType, c64, c128};
 
+use super::share::Share;
 use crate::number::{Number, with_number};
 use crate::simd::vectorized;
 use crate::strided::Ptr;
@@ -59,24 +60,36 @@ pub struct Product {
 }
 
 impl Product {
+    /// The product for these rows of `c`.
+    pub fn with_rows(self, range: Range<usize>) -> Self {
+        Self { c: self.c.with_rows(range.clone()), a: self.a.with_rows(range), ..self }
+    }
+
+    pub fn with_cols(self, range: Range<usize>) -> Self {
+        Self { c: self.c.with_cols(range.clone()), b: self.b.with_cols(range), ..self }
+    }
+
     /// # Safety
     /// The three are live, not empty, of `dtype`, and fit each other. `c` has dense rows, and is the
     /// caller's alone.
     pub unsafe fn run(self, dtype: DType) {
         // SAFETY: the caller's promise.
-        unsafe { self.run_reporting(dtype, &mut |_| {}) }
+        unsafe { self.run_part(dtype, None, &mut |_| {}) }
     }
 
-    /// The same, and may tell `done` on the way how many leading rows are final.
+    /// The same for the caller's share, if there is one. `done` gets each part of `c` once it is final.
     ///
     /// # Safety
-    /// That of [`run`](Self::run).
-    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-    pub unsafe fn run_reporting(self, dtype: DType, done: &mut dyn FnMut(usize)) {
+    /// That of [`run`](Self::run), except that the holder of the other share may write `c` too.
+    pub unsafe fn run_part(self, dtype: DType, share: Option<Share>, done: &mut dyn FnMut(Matrix)) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: the caller's promise.
-        if dtype == DType::F32 && unsafe { super::avx2::run(self, done) } {
+        if dtype == DType::F32 && unsafe { super::x86::run(self, share, done) } {
             return;
+        }
+        if let Some(share) = share {
+            // SAFETY: the caller's promise, and the halves are disjoint.
+            return share.half(self).map_or((), |half| unsafe { half.run_part(dtype, None, done) });
         }
         // SAFETY: the caller's promise.
         unsafe {
@@ -89,6 +102,7 @@ impl Product {
                     U8 I8: u8, U16 I16: u16, U32 I32: u32, U64 I64: u64),
             }
         }
+        done(self.c);
     }
 
     unsafe fn inexact<T: Number>(self) {
@@ -99,9 +113,7 @@ impl Product {
             && [a.col_step, b.row_step] == [size_of::<T>() as isize; 2];
         for cols in pieces(0..c.cols, if dots { DOT_BLOCK / c.rows } else { c.cols }) {
             // SAFETY: these are parts of the caller's matrices.
-            unsafe {
-                Self { c: c.with_cols(cols.clone()), b: b.with_cols(cols), ..self }.gemm::<T>()
-            }
+            unsafe { self.with_cols(cols).gemm::<T>() }
         }
     }
 

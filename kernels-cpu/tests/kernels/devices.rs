@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, Mutex};
 
+use cantus_cpu::Instructions;
 use cantus_runtime::op::{Conv, ConvForm, Distribution, Fill, Reduction, ScalarOp, Window, Write};
 use cantus_runtime::{Array, DType, Device, ErrorKind, Op, View};
 
 use crate::sample::*;
 use crate::scalar_ops::{apply, check_every_op};
-use crate::{accuracy, conv, matmul};
+use crate::{accuracy, conv, matmul, update};
 
 /// Held while products are compared by their bits, which depend on the instruction set.
 static INSTRUCTIONS: Mutex<()> = Mutex::new(());
@@ -61,21 +62,25 @@ fn devices_that_compute_at_once_give_the_same_bits() {
 
 /// The switch is global, which is harmless to other tests: their products are exact in any order.
 #[test]
-fn the_portable_loops_give_the_same_bits_except_in_products() {
+fn narrower_instructions_give_the_same_bits_except_in_products() {
     let _fixed = INSTRUCTIONS.lock();
     let arguments = accuracy::arguments();
     let x = Array::from_vec(arguments.clone(), &[arguments.len()], device()).unwrap();
     let functions = || accuracy::BOUNDS.map(|(op, ..)| apply(op, &[&x]));
     let (sums, expected) = (bytes(&workload(device())), functions().each_ref().map(values));
-    cantus_cpu::force_portable(true);
-    assert!(bytes(&workload(device()))[PRODUCTS..] == sums[PRODUCTS..]);
-    for (found, expected) in functions().iter().zip(&expected) {
-        assert_identical(found, expected, "portable");
+    for narrower in [Instructions::Avx2, Instructions::Portable] {
+        cantus_cpu::limit_instructions(narrower);
+        assert!(bytes(&workload(device()))[PRODUCTS..] == sums[PRODUCTS..]);
+        for (found, expected) in functions().iter().zip(&expected) {
+            assert_identical(found, expected, narrower);
+        }
+        check_every_op(24);
+        matmul::check_edges(28);
+        matmul::check_blocks(30);
+        update::check_arithmetic(31);
+        conv::check_windows(29, DType::F32);
     }
-    check_every_op(24);
-    matmul::check_edges(28);
-    conv::check_windows(29, DType::F32);
-    cantus_cpu::force_portable(false);
+    cantus_cpu::limit_instructions(Instructions::Avx512);
 }
 
 #[test]

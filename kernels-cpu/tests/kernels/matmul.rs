@@ -1,5 +1,6 @@
 //! Matrix products.
 
+use cantus_runtime::op::{Program, ScalarOp};
 use cantus_runtime::{Array, DType, ErrorKind, Op, Scalar, Span, View, bf16};
 
 use crate::sample::*;
@@ -123,8 +124,8 @@ fn every_edge_of_a_tile() {
 pub fn check_edges(seed: u64) {
     let rng = &mut Rng(seed);
     for m in (1..=14).chain([25, 37, 49]) {
-        for n in [1, 3, 4, 7, 8, 9, 15, 16, 17, 24, 37] {
-            let k = rng.pick(&[1, 2, 7, 8, 17, 31, 8 * m, 8 * m + 13]);
+        for n in [1, 3, 4, 7, 8, 9, 15, 16, 17, 24, 32, 37, 48, 63, 64, 65, 150] {
+            let k = rng.pick(&[1, 2, 7, 8, 17, 31, 8 * m, 8 * m + 13, 16 * m, 16 * m + 21]);
             check_transposes(rng, [m, k, n]);
         }
     }
@@ -132,9 +133,33 @@ pub fn check_edges(seed: u64) {
 
 #[test]
 fn long_and_wide_operands_of_every_transpose() {
-    let rng = &mut Rng(27);
+    check_blocks(27);
+}
+
+pub fn check_blocks(seed: u64) {
+    let rng = &mut Rng(seed);
     let thin = [[1, 9001, 5], [5, 9001, 1], [2, 2100, 35], [1, 20, 13_000], [11, 45, 1250]];
     for sizes in thin.into_iter().chain([[103, 790, 19], [26, 380, 560], [400, 30, 70]]) {
         check_transposes(rng, sizes);
+    }
+}
+
+/// Multiples of the least subnormal add up exactly, in `f32` and in `f64`.
+#[test]
+fn subnormal_terms_are_not_flushed() {
+    let (rng, least) = (&mut Rng(33), f64::from(f32::from_bits(1)));
+    let scaled = |x: Sample, factor: f64| {
+        let values = x.values.iter().map(|&value| mul(value, factor.into())).collect();
+        let program = Program::single(ScalarOp::Mul, DType::F32, &[None, Some(factor.into())]);
+        Sample { array: submit(Op::Map(program.unwrap()), &[&x.array]), values }
+    };
+    for [m, k, n] in [[8, 64, 64], [1, 300, 7], [131, 140, 150], [40, 3, 1]] {
+        for [left, right] in [[least, 1.0], [1.0, least], [2f64.powi(-70), 2f64.powi(-79)]] {
+            let a = scaled(Sample::small(rng, &[m, k], DType::F32), left);
+            let b = scaled(Sample::small(rng, &[n, k], DType::F32), right);
+            let values = (0..k * n).map(|at| b.at(&[at % n, at / n])).collect();
+            let array = b.array.view(&View::Permute(vec![1, 0].into())).unwrap();
+            assert_product(&a, &Sample { array, values }, [m, k, n]);
+        }
     }
 }

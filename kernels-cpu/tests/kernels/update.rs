@@ -48,6 +48,37 @@ fn every_result_sees_the_old_values() {
 }
 
 #[test]
+fn plain_arithmetic_in_registers_equals_its_steps() {
+    check_arithmetic(32);
+}
+
+pub fn check_arithmetic(seed: u64) {
+    use ScalarOp::{Add, Div, Mul, Sqrt, Sub};
+    let (rng, dtype) = (&mut Rng(seed), DType::F32);
+    for _ in 0..200 {
+        let mut parts = Vec::from_iter((0..4).map(Expr::variable));
+        for _ in 0..3 + rng.below(14) {
+            // Half of the operands are the latest value.
+            let [a, b] =
+                [0; 2].map(|_| parts[rng.below(2 * parts.len()).min(parts.len() - 1)].clone());
+            parts.push(match rng.pick(&[Add, Sub, Mul, Div, Sqrt]) {
+                Sqrt => (&a * b).unary(Sqrt),
+                op if rng.below(5) == 0 => a.binary(op, 0.3),
+                op if rng.below(5) == 0 => Expr::from(1.7).binary(op, b),
+                op => a.binary(op, b),
+            });
+        }
+        let results = [0; 3].map(|_| (&parts[4 + rng.below(parts.len() - 4)], dtype));
+        let bindings = [0, 1, 2, 3].map(|i| Binding::Input(i, dtype));
+        let program = Expr::lower(&results[rng.below(3)..], &bindings, dtype).unwrap();
+        let shape = [rng.pick(&[128, 129, 383, 1000])];
+        let inputs =
+            [0; 4].map(|_| Sample::dense(rng, &shape, dtype, |rng| rng.between(0.1, 2.0).into()));
+        check(program, &inputs.each_ref(), None);
+    }
+}
+
+#[test]
 fn an_optimizer_step_equals_its_steps() {
     let (rng, shape) = (&mut Rng(23), [211, 199]);
     let [weight, mean, square, gradient, count] = [0, 1, 2, 3, 4].map(Expr::variable);

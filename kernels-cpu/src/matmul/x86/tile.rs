@@ -1,21 +1,18 @@
-//! The innermost loop: up to six rows by sixteen columns of `c`, summed in registers.
+//! The innermost loop: up to six rows of `c`, each of a few vectors, summed in registers.
 //!
 //! Each element of `a` is broadcast from where it lies, so `a` may have any strides.
 
-use std::arch::x86_64::*;
-use std::mem::transmute;
 use std::ops::Range;
 
 use super::sweep::Sweep;
-use super::{LANES, SIZE};
+use super::{LINE, SIZE, Vector};
 use crate::matmul::Matrix;
 use crate::simd::prefetch;
 use crate::strided::Ptr;
 
 pub const HEIGHT: usize = 6;
-pub const WIDTH: usize = 2 * LANES;
 
-/// The right operand, as panels of [`WIDTH`] dense columns. The last may be narrower.
+/// The right operand, as panels of [`Vector::WIDTH`] dense columns. The last may be narrower.
 #[derive(Clone, Copy)]
 pub struct Panels {
     pub at: Ptr,
@@ -42,8 +39,7 @@ pub fn strips(rows: usize) -> impl Iterator<Item = Range<usize>> + Clone {
 /// # Safety
 /// That of [`Product::run`](crate::matmul::Product::run), for `f32`.
 #[inline]
-#[target_feature(enable = "avx2,fma")]
-pub unsafe fn strip<const STREAM: bool>(
+pub unsafe fn strip<V: Vector, const STREAM: bool>(
     c: Matrix,
     a: Matrix,
     b: Panels,
@@ -53,14 +49,14 @@ pub unsafe fn strip<const STREAM: bool>(
     // SAFETY: the caller's promise.
     unsafe {
         match (c.rows, a.col_step) {
-            (1, _) => across::<1, STREAM, ANY>(c, a, b, adds, next),
-            (2, _) => across::<2, STREAM, ANY>(c, a, b, adds, next),
-            (3, _) => across::<3, STREAM, ANY>(c, a, b, adds, next),
-            (4, _) => across::<4, STREAM, ANY>(c, a, b, adds, next),
-            (5, _) => across::<5, STREAM, ANY>(c, a, b, adds, next),
-            (_, DENSE) if !STREAM => across::<HEIGHT, false, DENSE>(c, a, b, adds, next),
-            (_, COPIED) if !STREAM => across::<HEIGHT, false, COPIED>(c, a, b, adds, next),
-            _ => across::<HEIGHT, STREAM, ANY>(c, a, b, adds, next),
+            (1, _) => across::<V, 1, STREAM, ANY>(c, a, b, adds, next),
+            (2, _) => across::<V, 2, STREAM, ANY>(c, a, b, adds, next),
+            (3, _) => across::<V, 3, STREAM, ANY>(c, a, b, adds, next),
+            (4, _) => across::<V, 4, STREAM, ANY>(c, a, b, adds, next),
+            (5, _) => across::<V, 5, STREAM, ANY>(c, a, b, adds, next),
+            (_, DENSE) if !STREAM => across::<V, HEIGHT, false, DENSE>(c, a, b, adds, next),
+            (_, COPIED) if !STREAM => across::<V, HEIGHT, false, COPIED>(c, a, b, adds, next),
+            _ => across::<V, HEIGHT, STREAM, ANY>(c, a, b, adds, next),
         }
     }
 }
@@ -70,27 +66,44 @@ const DENSE: isize = SIZE as isize;
 const COPIED: isize = (HEIGHT * SIZE) as isize;
 const ANY: isize = 0;
 
-#[inline(never)]
-#[target_feature(enable = "avx2,fma")]
-unsafe fn across<const ROWS: usize, const STREAM: bool, const STEP: isize>(
-    mut c: Matrix,
+#[inline(always)]
+unsafe fn across<V: Vector, const ROWS: usize, const STREAM: bool, const STEP: isize>(
+    c: Matrix,
     a: Matrix,
-    mut b: Panels,
+    b: Panels,
     adds: bool,
     next: &mut [Sweep; 2],
 ) {
     // SAFETY: each tile is a part of the caller's matrices.
     unsafe {
-        for _ in 0..c.cols / WIDTH {
-            tile::<ROWS, 2, STREAM, STEP, false>(c, a, b, adds, next);
-            (c.at, b.at) = (c.at.skip(WIDTH * SIZE), b.at.step(b.panel_step));
-        }
-        c.cols %= WIDTH;
-        match c.cols {
-            0 => {}
-            1..=LANES => tile::<ROWS, 1, STREAM, STEP, true>(c, a, b, adds, next),
-            _ => tile::<ROWS, 2, STREAM, STEP, true>(c, a, b, adds, next),
-        }
+        V::apart(
+            #[inline(always)]
+            move || {
+                let (mut c, a, mut b) = (c, a, b);
+                macro_rules! tile {
+                    ($vectors:literal, $ragged:literal) => {
+                        tile::<V, ROWS, $vectors, STREAM, STEP, $ragged>(c, a, b, adds, next)
+                    };
+                }
+                for _ in 0..c.cols / V::WIDTH {
+                    if const { V::ACROSS == 2 } {
+                        tile!(2, false)
+                    } else {
+                        tile!(4, false)
+                    }
+                    (c.at, b.at) = (c.at.skip(V::WIDTH * SIZE), b.at.step(b.panel_step));
+                }
+                c.cols %= V::WIDTH;
+                match c.cols.div_ceil(V::LANES) {
+                    0 => {}
+                    1 => tile!(1, true),
+                    2 => tile!(2, true),
+                    _ if const { V::ACROSS == 2 } => {}
+                    3 => tile!(3, true),
+                    _ => tile!(4, true),
+                }
+            },
+        )
     }
 }
 
@@ -106,6 +119,7 @@ fn opaque(at: Ptr) -> Ptr {
 /// If `RAGGED`, the last vector ends with `c`.
 #[inline(always)]
 unsafe fn tile<
+    V: Vector,
     const ROWS: usize,
     const VECTORS: usize,
     const STREAM: bool,
@@ -120,17 +134,20 @@ unsafe fn tile<
 ) {
     // SAFETY: the promise of `strip`. Lanes beyond the last column are masked.
     unsafe {
-        let mask = first_lanes(c.cols.wrapping_sub((VECTORS - 1) * LANES));
+        let mask = V::first_lanes(c.cols.wrapping_sub((VECTORS - 1) * V::LANES));
         let is_ragged = |vector: usize| RAGGED && vector == VECTORS - 1;
-        let address = |row: Ptr, vector: usize| row.skip(vector.wrapping_mul(LANES * SIZE));
-        let mut sums = [[_mm256_setzero_ps(); VECTORS]; ROWS];
+        let address = |row: Ptr, vector: usize| row.skip(vector.wrapping_mul(V::BYTES));
+        let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
+        let lines = (VECTORS * V::BYTES).div_ceil(LINE);
         if !STREAM {
             for i in 0..ROWS {
-                prefetch(c.at.nth(i, c.row_step).skip(WIDTH * SIZE - 1));
+                for line in 1..=lines {
+                    prefetch(c.at.nth(i, c.row_step).skip(line * LINE - 1));
+                }
             }
         }
         let a_step = if STEP == ANY { a.col_step } else { STEP };
-        let b_step = if STREAM { b.row_step } else { (WIDTH * SIZE) as isize };
+        let b_step = if STREAM { b.row_step } else { (V::WIDTH * SIZE) as isize };
         // Two pointers reach six rows. Left to itself, the compiler would keep an offset for each
         // element of the unrolled loop, and spill them and the vectors that it loads early.
         let (mut upper, mut lower, mut row) = (a.at, a.at.nth(3, a.row_step), b.at);
@@ -139,20 +156,20 @@ unsafe fn tile<
         macro_rules! steps {
             ($count:literal: $($k:literal)*) => {
                 $(
-                    let mut values = [_mm256_setzero_ps(); VECTORS];
+                    let mut values = [V::splat(0.0); VECTORS];
                     for (j, value) in values.iter_mut().enumerate() {
                         let at = address(row.nth(lag($k, !STREAM), b_step), j);
-                        *value = load_some(at, is_ragged(j), mask);
+                        *value = V::load_some(at, is_ragged(j), mask);
                     }
-                    if STREAM {
-                        prefetch(row.step(b.ahead));
+                    for line in 0..if STREAM { lines } else { 0 } {
+                        prefetch(row.step(b.ahead).skip(line * LINE));
                     }
                     for (i, sums) in sums.iter_mut().enumerate() {
                         let at = if i < 3 { upper } else { lower }.nth(i % 3, a.row_step);
                         let at = at.nth(lag($k, STEP != ANY), a_step);
-                        let factor = _mm256_set1_ps(at.cast::<f32>().read());
+                        let factor = V::splat(at.cast::<f32>().read());
                         for j in 0..VECTORS {
-                            sums[j] = _mm256_fmadd_ps(factor, values[j], sums[j]);
+                            sums[j] = factor.times_plus(values[j], sums[j]);
                         }
                     }
                     let moves = |fixed: bool| if !fixed { 1 } else if $k + 1 == $count { $count } else { 0 };
@@ -164,8 +181,8 @@ unsafe fn tile<
         }
         for _ in 0..a.cols / 8 {
             if !STREAM {
-                next[0].advance();
-                next[1].advance();
+                next[0].advance(lines);
+                next[1].advance(lines);
             }
             steps!(8: 0 1 2 3 4 5 6 7);
         }
@@ -176,54 +193,13 @@ unsafe fn tile<
             for (j, mut sum) in sums.into_iter().enumerate() {
                 let at = address(c.at.nth(i, c.row_step), j);
                 if adds {
-                    sum = _mm256_add_ps(sum, load_some(at, is_ragged(j), mask));
+                    sum = sum.plus(V::load_some(at, is_ragged(j), mask));
                 }
                 match is_ragged(j) {
-                    true => _mm256_maskstore_ps(at.cast(), mask, sum),
-                    false => store(at, sum),
+                    true => sum.store_masked(at, mask),
+                    false => sum.store(at),
                 }
             }
         }
     }
-}
-
-/// A mask of the first `count` lanes.
-///
-/// # Safety
-/// The processor has AVX2.
-#[inline(always)]
-pub unsafe fn first_lanes(count: usize) -> __m256i {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
-        _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), lanes)
-    }
-}
-
-/// Loads a vector, or if `ragged` the lanes of `mask` and zeros.
-///
-/// # Safety
-/// Those lanes can be read, and the processor has AVX.
-#[inline(always)]
-pub unsafe fn load_some(at: Ptr, ragged: bool, mask: __m256i) -> __m256 {
-    // SAFETY: the caller's promise.
-    unsafe { if ragged { _mm256_maskload_ps(at.cast(), mask) } else { load(at) } }
-}
-
-/// Unlike the intrinsic, this has no checks in a build with debug assertions.
-///
-/// # Safety
-/// Eight elements can be read.
-#[inline(always)]
-pub unsafe fn load(at: Ptr) -> __m256 {
-    // SAFETY: the caller's promise.
-    unsafe { transmute(at.cast::<[f32; LANES]>().read()) }
-}
-
-/// # Safety
-/// Eight elements can be written.
-#[inline(always)]
-pub unsafe fn store(at: Ptr, vector: __m256) {
-    // SAFETY: the caller's promise.
-    unsafe { at.cast::<[f32; LANES]>().write(transmute::<__m256, [f32; LANES]>(vector)) }
 }

@@ -1,8 +1,8 @@
 //! A few rows times a matrix with dense rows, which is read once and in the order of memory.
 
 use super::sweep::Sweep;
-use super::tile::{Panels, WIDTH, strip, strips};
-use super::{SIZE, prefetch_distance};
+use super::tile::{Panels, strip, strips};
+use super::{SIZE, Vector, prefetch_distance};
 use crate::matmul::{Matrix, Product};
 use crate::scratch::with_workspace;
 use crate::walk::pieces;
@@ -19,22 +19,21 @@ const RUN: usize = 1024;
 
 /// # Safety
 /// That of [`Product::run`], for `f32` and a `b` with dense rows.
-#[target_feature(enable = "avx2,fma")]
-pub unsafe fn run(Product { c, a, b, adds }: Product) {
+pub unsafe fn run<V: Vector>(Product { c, a, b, adds }: Product) {
     let blocks = (c.rows * c.cols).div_ceil(SUMS);
-    for cols in pieces(0..c.cols, c.cols.div_ceil(blocks).next_multiple_of(WIDTH)) {
+    for cols in pieces(0..c.cols, c.cols.div_ceil(blocks).next_multiple_of(V::WIDTH)) {
         let (c, b) = (c.with_cols(cols.clone()), b.with_cols(cols));
         for inner in pieces(0..a.cols, RUN) {
             let (a, b) = (a.with_cols(inner.clone()), b.with_rows(inner.clone()));
             if inner.start == 0 {
                 // SAFETY: these are parts of the caller's matrices.
-                unsafe { stream(Product { c, a, b, adds }) };
+                unsafe { stream::<V>(Product { c, a, b, adds }) };
                 continue;
             }
             // SAFETY: as above, and the workspace holds a matrix like `c`.
             with_workspace(c.rows * c.cols * SIZE, |workspace| unsafe {
                 let part = Matrix::dense::<f32>(workspace, c.rows, c.cols, c.cols);
-                stream(Product { c: part, a, b, adds: false });
+                stream::<V>(Product { c: part, a, b, adds: false });
                 for i in 0..c.rows {
                     let sums = c.element(i, 0).slice_mut::<f32>(c.cols).iter_mut();
                     sums.zip(part.element(i, 0).slice::<f32>(c.cols)).for_each(|(s, x)| *s += x);
@@ -44,22 +43,21 @@ pub unsafe fn run(Product { c, a, b, adds }: Product) {
     }
 }
 
-#[target_feature(enable = "avx2,fma")]
-unsafe fn stream(Product { c, a, b, adds }: Product) {
+unsafe fn stream<V: Vector>(Product { c, a, b, adds }: Product) {
     let streams = if b.rows * b.cols <= SMALL { b.rows } else { STREAMS };
     // Each stream has a stretch of neighbouring rows to itself, so the processor can foresee it.
     let passes = b.rows.div_ceil(streams);
     let apart = |step: isize| step.wrapping_mul(passes as isize);
     let ahead = prefetch_distance(b);
     for first in 0..passes {
-        let (at, panel_step) = (b.element(first, 0), (WIDTH * SIZE) as isize);
+        let (at, panel_step) = (b.element(first, 0), (V::WIDTH * SIZE) as isize);
         let panels = Panels { at, row_step: apart(b.row_step), panel_step, ahead };
         let cols = (b.rows - first).div_ceil(passes);
         let a = Matrix { at: a.element(0, first), cols, col_step: apart(a.col_step), ..a };
         for rows in strips(c.rows) {
             let (c, a) = (c.with_rows(rows.clone()), a.with_rows(rows));
             // SAFETY: these are parts of the caller's matrices.
-            unsafe { strip::<true>(c, a, panels, adds || first > 0, &mut [Sweep::IDLE; 2]) };
+            unsafe { strip::<V, true>(c, a, panels, adds || first > 0, &mut [Sweep::IDLE; 2]) };
         }
     }
 }

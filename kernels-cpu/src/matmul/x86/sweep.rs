@@ -1,15 +1,13 @@
-//! Fetches the next operand a cache line at a time, while the current one is multiplied.
+//! Fetches the next operand a few cache lines at a time, while the current one is multiplied.
 //!
 //! In a training step most operands have left the caches, and they are read in runs too short for the
 //! processor to foresee.
 
 use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 
-use super::SIZE;
+use super::{LINE, SIZE};
 use crate::matmul::Matrix;
 use crate::strided::Ptr;
-
-const LINE: usize = 64;
 
 /// A place in the dense runs of a matrix.
 pub struct Sweep {
@@ -32,13 +30,15 @@ impl Sweep {
     }
 
     #[inline(always)]
-    pub fn advance(&mut self) {
+    pub fn advance(&mut self, lines: usize) {
         if self.left == 0 {
             return;
         }
-        // SAFETY: a prefetch of any address is harmless, and every x86-64 processor has it.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(self.run.skip(self.offset).cast()) };
-        self.offset = self.offset.wrapping_add(LINE);
+        for _ in 0..lines {
+            // SAFETY: a prefetch of any address is harmless, and every x86-64 processor has it.
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(self.run.skip(self.offset).cast()) };
+            self.offset = self.offset.wrapping_add(LINE);
+        }
         if self.offset >= self.bytes {
             (self.run, self.offset, self.left) = (self.run.step(self.pitch), 0, self.left - 1);
         }

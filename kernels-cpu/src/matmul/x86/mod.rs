@@ -1,0 +1,93 @@
+//! Products of `f32` with AVX2 or AVX-512.
+//!
+//! The `gemm` crate packs more than it needs to at the sizes of a training step, and reads the weights
+//! of a thin product well below the memory's speed. The path taken depends on the operands alone.
+
+mod dots;
+mod faint;
+mod packed;
+mod streamed;
+mod sweep;
+mod tile;
+mod vector;
+
+use std::arch::x86_64::{__m256, __m512};
+
+use super::share::Share;
+use super::{Matrix, Product};
+use crate::simd::{Instructions, instructions};
+use vector::Vector;
+
+/// The bytes of an element, and of a cache line.
+const SIZE: usize = 4;
+const LINE: usize = 64;
+
+/// The most rows that read `b` where it lies, if its rows are dense and if its columns are.
+const STREAMED_ROWS: usize = 12;
+const DOT_ROWS: usize = 36;
+
+/// Does the work of [`Product::run_part`] for `f32`, or returns `false` if the processor lacks the
+/// instructions or the product does not suit sharing. The other share gets the same answer.
+///
+/// # Safety
+/// That of [`Product::run_part`].
+pub unsafe fn run(product: Product, share: Option<Share>, done: &mut dyn FnMut(Matrix)) -> bool {
+    // SAFETY: the caller's promise, and the processor has the instructions.
+    unsafe {
+        match share.map_or_else(instructions, |share| share.instructions) {
+            Instructions::Avx512 => run_with::<__m512>(product, share, done),
+            Instructions::Avx2 => run_with::<__m256>(product, share, done),
+            Instructions::Portable => false,
+        }
+    }
+}
+
+unsafe fn run_with<V: Vector>(
+    product: Product,
+    share: Option<Share>,
+    done: &mut dyn FnMut(Matrix),
+) -> bool {
+    let Product { c, a, b, adds } = product;
+    let thin = match c.cols == 1 && has_dense_rows(c.transposed()) {
+        true => Product { c: c.transposed(), a: b.transposed(), b: a.transposed(), adds },
+        false => product,
+    };
+    let (rows, depth) = (thin.c.rows, a.cols);
+    // SAFETY: the caller's promise.
+    let (kernel, product): (unsafe fn(Product), _) = if unsafe { faint::suits(product) } {
+        (faint::run, product)
+    } else if rows <= DOT_ROWS
+        && depth >= V::LANES * rows
+        && has_dense_rows(thin.a)
+        && has_dense_rows(thin.b.transposed())
+    {
+        (dots::run::<V>, thin)
+    } else if rows <= STREAMED_ROWS && has_dense_rows(thin.b) {
+        (streamed::run::<V>, thin)
+    } else {
+        // SAFETY: the caller's promise.
+        return unsafe { packed::run::<V>(product, share, done) };
+    };
+    if share.is_none() {
+        // SAFETY: the caller's promise.
+        unsafe { kernel(product) };
+        done(c);
+    }
+    share.is_none()
+}
+
+fn has_dense_rows(matrix: Matrix) -> bool {
+    matrix.cols == 1 || matrix.col_step == SIZE as isize
+}
+
+/// The bytes from an element to the one to prefetch, when dense rows are read one after another.
+fn prefetch_distance(matrix: Matrix) -> isize {
+    const WITHIN_ROWS: isize = 320;
+    const SHORT_ROW: usize = 1024;
+    match matrix.cols * SIZE {
+        bytes @ ..SHORT_ROW if matrix.row_step != bytes as isize => {
+            matrix.row_step.wrapping_mul(SHORT_ROW.div_ceil(bytes) as isize)
+        }
+        _ => WITHIN_ROWS,
+    }
+}

@@ -1,0 +1,193 @@
+//! Products with enough rows to repay packing `b`.
+//!
+//! A block of `b` is packed to stay in the second cache, and each strip of `a` stays in the first while
+//! it crosses that block. So `c` is written in rows, and `a` is copied only if its rows are scattered.
+
+use std::arch::x86_64::__m256;
+
+use super::sweep::Sweep;
+use super::tile::{HEIGHT, Panels, strip, strips};
+use super::{LINE, SIZE, Vector};
+use crate::copy;
+use crate::matmul::share::{Claims, Share};
+use crate::matmul::{Matrix, Product};
+use crate::scratch::with_workspace;
+use crate::simd::prefetch;
+use crate::strided::Ptr;
+use crate::walk::{Axis, pieces};
+
+/// The most rows of a block, where `b` needs several.
+const DEPTH: usize = 384;
+
+/// The rows of `a` that are copied together, which make whole cache lines of a transpose.
+const BAND: usize = 8 * HEIGHT;
+
+/// A transposed `a` of at most this many bytes stays in the first cache as it is.
+const COMPACT: usize = 16 << 10;
+
+/// Fewer grains than this cannot be shared evenly unless their number is even.
+const MANY_GRAINS: usize = 8;
+
+/// See [`super::run`].
+///
+/// # Safety
+/// That of [`Product::run_part`], for `f32`.
+pub unsafe fn run<V: Vector>(
+    product: Product,
+    share: Option<Share>,
+    done: &mut dyn FnMut(Matrix),
+) -> bool {
+    let Product { c, a, b, adds } = product;
+    let even = |len: usize, most: usize| len.div_ceil(len.div_ceil(most));
+    let all_panels = c.cols.div_ceil(V::WIDTH);
+    let is_whole = a.cols <= V::DEEPEST && a.cols * all_panels * V::WIDTH <= V::BLOCK;
+    let depth = if is_whole { a.cols } else { even(a.cols, DEPTH) };
+    let panels = even(all_panels, V::BLOCK / V::WIDTH / depth);
+    let pitch = a.col_step.unsigned_abs();
+    let copies = a.row_step == SIZE as isize && pitch * depth > COMPACT && pitch >= V::NEAR;
+    let divides = |grains: usize| grains.is_multiple_of(2) || grains >= MANY_GRAINS;
+    let [of_rows, of_cols] = match share {
+        None => [None; 2],
+        // Rows that are taken in one pass over them would have to be kept in all later ones.
+        Some(Share { of_rows: true, .. }) if is_whole => [share, None],
+        // Each piece reads all of `a` again.
+        Some(Share { of_rows: false, .. })
+            if divides(all_panels) && !copies && a.rows * a.cols <= V::BLOCK =>
+        {
+            [None, share]
+        }
+        Some(_) => return false,
+    };
+    // One line more keeps the panels' rows out of each other's cache sets.
+    let (panel_bytes, strip_bytes) =
+        (depth * V::WIDTH * SIZE + LINE, depth * HEIGHT * SIZE + __m256::BYTES);
+    with_workspace(panels * panel_bytes + BAND / HEIGHT * strip_bytes, |workspace| {
+        let (row_step, panel_step) = ((V::WIDTH * SIZE) as isize, panel_bytes as isize);
+        let packed = Panels { at: workspace, row_step, panel_step, ahead: 0 };
+        let copied = copies.then(|| (workspace.skip(panels * panel_bytes), strip_bytes));
+        let mut columns = Claims::new(c.cols, V::WIDTH, panels, of_cols);
+        let mut sweeps = [Sweep::IDLE; 2];
+        while let Some(cols) = columns.next() {
+            for inner in pieces(0..a.cols, depth) {
+                let next = match inner.end < a.cols {
+                    true => Some((inner.end..a.cols.min(inner.end + depth), cols.clone())),
+                    false => columns.peek().map(|cols| (0..depth, cols)),
+                };
+                let next = next.map(|(inner, cols)| {
+                    (a.with_cols(inner.clone()), b.with_rows(inner).with_cols(cols))
+                });
+                let (a, b) = (a.with_cols(inner.clone()), b.with_rows(inner.clone()));
+                let block =
+                    Product { c, a, b, adds: adds || inner.start > 0 }.with_cols(cols.clone());
+                let mut bands = Claims::new(c.rows, HEIGHT, BAND / HEIGHT, of_rows);
+                if bands.peek().is_some() {
+                    // SAFETY: here and below, these are parts of the caller's matrices and the workspace.
+                    unsafe {
+                        V::apart(
+                            #[inline(always)]
+                            || pack_right::<V>(packed, block.b),
+                        )
+                    };
+                }
+                while let Some(rows) = bands.next() {
+                    if let Some(rows) = bands.peek() {
+                        sweeps[0] = Sweep::over(a.with_rows(rows));
+                    } else if let Some((a, _)) = next {
+                        sweeps[0] = Sweep::over(a.with_rows(0..a.rows.min(BAND)));
+                    }
+                    // One band's work fetches a block of `b`, and the last band may be short.
+                    if let Some((_, b)) =
+                        next.filter(|_| rows.start / BAND == (c.rows / BAND).max(1) - 1)
+                    {
+                        sweeps[1] = Sweep::over(b);
+                    }
+                    // SAFETY: as above.
+                    unsafe {
+                        band::<V>(block.with_rows(rows.clone()), packed, copied, &mut sweeps)
+                    };
+                    if next.is_none() && of_cols.is_none() {
+                        done(c.with_rows(rows));
+                    }
+                }
+            }
+        }
+        if of_cols.is_some() && !columns.own().is_empty() {
+            done(c.with_cols(columns.own()));
+        }
+    });
+    true
+}
+
+/// Multiplies a band by the `packed` copy of `b`. `copied` is room for the strips of `a`, and their
+/// distance, if they are to be copied.
+///
+/// # Safety
+/// That of [`Product::run`], for `f32`, and the room is the caller's own.
+unsafe fn band<V: Vector>(
+    Product { c, a, adds, .. }: Product,
+    packed: Panels,
+    copied: Option<(Ptr, usize)>,
+    sweeps: &mut [Sweep; 2],
+) {
+    if let Some((at, pitch)) = copied {
+        // SAFETY: the caller's promise.
+        unsafe { pack_left(at, pitch, a) };
+    }
+    for (number, rows) in strips(c.rows).enumerate() {
+        let a = copied.map_or(a.with_rows(rows.clone()), |(at, pitch)| {
+            Matrix::dense::<f32>(at.skip(number * pitch), a.cols, rows.len(), HEIGHT).transposed()
+        });
+        // SAFETY: the caller's promise.
+        unsafe { strip::<V, false>(c.with_rows(rows), a, packed, adds, sweeps) };
+    }
+}
+
+/// # Safety
+/// `b` is live, and `target` has room of the caller's own for it.
+#[inline(always)]
+unsafe fn pack_right<V: Vector>(target: Panels, b: Matrix) {
+    let whole = if b.col_step == SIZE as isize { b.cols / V::WIDTH } else { 0 };
+    for k in 0..if whole > 0 { b.rows } else { 0 } {
+        let (mut to, mut from) = (target.at.nth(k, target.row_step), b.element(k, 0));
+        for _ in 0..whole {
+            for line in (0..V::WIDTH * SIZE).step_by(LINE) {
+                prefetch(from.nth(4, b.row_step).skip(line));
+            }
+            for offset in (0..V::WIDTH * SIZE).step_by(V::BYTES) {
+                // SAFETY: the caller's promise.
+                unsafe { V::load(from.skip(offset)).store(to.skip(offset)) };
+            }
+            (to, from) = (to.step(target.panel_step), from.skip(V::WIDTH * SIZE));
+        }
+    }
+    for cols in pieces(whole * V::WIDTH..b.cols, V::WIDTH) {
+        let to = target.at.nth(cols.start / V::WIDTH, target.panel_step);
+        let rows = Axis { len: b.rows, steps: [target.row_step, b.row_step] };
+        let across = Axis { len: cols.len(), steps: [SIZE as isize, b.col_step] };
+        // SAFETY: the caller's promise.
+        unsafe { copy::mover(SIZE)(to, b.element(0, cols.start), rows, across) };
+    }
+}
+
+/// Copies each strip of `a`, whose columns are dense, to columns of [`HEIGHT`] that follow each other.
+///
+/// # Safety
+/// `a` is live, and `target` has `pitch` bytes of the caller's own for each strip and one vector more.
+#[target_feature(enable = "avx2")]
+unsafe fn pack_left(target: Ptr, pitch: usize, a: Matrix) {
+    for inner in pieces(0..a.cols, 8) {
+        for (number, rows) in strips(a.rows).enumerate() {
+            let mut to = target.skip(number * pitch + inner.start * HEIGHT * SIZE);
+            let mut from = a.element(rows.start, inner.start);
+            // SAFETY: the caller's promise. The next column overwrites the lanes that are too many.
+            unsafe {
+                let mask = __m256::first_lanes(rows.len());
+                for _ in inner.clone() {
+                    prefetch(from.nth(8, a.col_step));
+                    __m256::load_masked(from, mask).store(to);
+                    (to, from) = (to.skip(HEIGHT * SIZE), from.step(a.col_step));
+                }
+            }
+        }
+    }
+}
