@@ -26,7 +26,7 @@ from typing import Literal
 
 HERE = Path(__file__).resolve().parent
 BIN = HERE / "bin"
-LOGS = Path(os.environ.get("OUT", HERE / "logs"))
+LOGS = HERE / "logs"
 DEVICE = ("--device", "cuda:0")
 # The test double, on which this script is rehearsed, is too slow for the largest work.
 ON_DOUBLE = "CUDA_DOUBLE" in os.environ

@@ -153,9 +153,11 @@ impl pulp::WithSimd for Blocks<'_> {
                 }
                 match step.action {
                     Action::Load => each!(|_, x| x),
-                    // SAFETY: the type's invariant.
                     Action::Store => {
-                        (0..VECTORS).for_each(|i| unsafe { at.add(i).write_unaligned(held[i]) })
+                        for (i, &own) in held.iter().enumerate() {
+                            // SAFETY: the type's invariant.
+                            unsafe { at.add(i).write_unaligned(own) };
+                        }
                     }
                     Action::Sqrt => each!(|x, _| simd.sqrt_f32s(x)),
                     Action::Add => each!(|x, y| simd.add_f32s(x, y)),
