@@ -48,7 +48,7 @@ fn avx512() -> Option<pulp::x86::V4> {
     pulp::x86::V4::try_new().filter(|_| is_allowed(Instructions::Avx512))
 }
 
-/// The widest that may be used. Processors with AVX-512 also have a second cache of 1 MiB or more.
+/// The widest that may be used. Most processors with AVX-512 also have a second cache of 1 MiB or more.
 pub fn instructions() -> Instructions {
     #[cfg(target_arch = "x86_64")]
     match (avx512(), avx2()) {
@@ -84,6 +84,7 @@ pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
 /// [`vectorized`], with up to AVX-512 if `T` has the size of `f32`. Other types would not repay compiling
 /// one more copy.
 #[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(clippy::extra_unused_type_parameters))]
 pub fn widest<T, R>(body: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
     if const { size_of::<T>() == 4 }

@@ -77,7 +77,8 @@ pub fn load_npy(path: impl AsRef<Path>, device: &Device) -> Result<Tensor> {
     serve("load_npy", &[], || reading(path.as_ref(), only))
 }
 
-/// Saves tensors as a safetensors file, under any name but those of NumPy's formats.
+/// Saves tensors as a safetensors file, under any name but those of NumPy's formats. Shards that were
+/// saved under this name are removed, unless one is read-only or a link.
 ///
 /// Like every save it waits for the tensors' devices, fails if a tensor has failed or a skipped
 /// optimizer step has not been reported yet, and on `Err` leaves the old file as it was.

@@ -127,15 +127,21 @@ fn index_text(shards: &[Vec<(&String, &Tensor)>], names: &[String]) -> Result<St
 }
 
 /// Removes the index and the shards that a whole file at `path` has replaced, which would still load.
+/// They stay unless they are as [`write()`] leaves them: a link may lead to the very data that was saved.
 pub(super) fn remove(path: &Path) {
     let (index, name) = (index_of(path), path.file_name().and_then(|name| name.to_str()));
     let Some(stem) = name.and_then(|name| name.strip_suffix(EXTENSION)) else { return };
-    if let Ok(old) = Source::open(&index).and_then(|file| parse_index(&file))
+    let Ok(old) = Source::open(&index).and_then(|file| parse_index(&file)) else { return };
+    let shards = Vec::from_iter(old.keys().map(|shard| folder_of(path).join(shard)));
+    let is_plain = |file: &Path| {
+        fs::symlink_metadata(file)
+            .is_ok_and(|file| file.is_file() && !file.permissions().readonly())
+    };
+    if old.keys().all(|shard| stem_of(shard) == Some(stem))
+        && shards.iter().map(PathBuf::as_path).chain([path, &index]).all(is_plain)
         && fs::remove_file(index).is_ok()
     {
-        for shard in old.keys().filter(|shard| stem_of(shard) == Some(stem)) {
-            let _ = fs::remove_file(folder_of(path).join(shard));
-        }
+        shards.into_iter().for_each(|shard| _ = fs::remove_file(shard));
     }
 }
 

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use super::plan::{Home, Plan};
 use crate::scratch::with_workspace;
-use crate::simd;
+use crate::simd::{self, Instructions};
 use crate::strided::{Ptr, Strided};
 
 const VECTORS: usize = 8;
@@ -45,8 +45,11 @@ pub struct Accumulator<'a> {
 }
 
 impl<'a> Accumulator<'a> {
-    /// `None` if the plan has other steps or operands.
+    /// `None` if the plan has other steps or operands, or the processor no wide vectors.
     pub fn new(plan: &Plan, inputs: &'a [Strided], outputs: &'a [Strided]) -> Option<Self> {
+        if simd::instructions() == Instructions::Portable {
+            return None;
+        }
         let mut homes = SmallVec::from_slice(&plan.homes);
         let (mut actions, mut held) = (SmallVec::new(), None);
         for (i, instruction) in plan.instructions.iter().enumerate() {
@@ -93,7 +96,7 @@ impl<'a> Accumulator<'a> {
         })
     }
 
-    /// Computes the whole blocks of `range`, if the processor has wide vectors, and returns the rest.
+    /// Computes the whole blocks of `range`, and returns the rest.
     ///
     /// # Safety
     /// `range` of the outputs is the caller's alone.

@@ -1,7 +1,7 @@
 //! Runs pointwise programs, for `Map` and for updates in place.
 //!
 //! The program is interpreted a tile at a time, so that its intermediate values stay in the L1 cache
-//! and memory is crossed once. An element goes through the same loops wherever it lies.
+//! and memory is crossed once. An element of a `Map` goes through the same loops wherever it lies.
 
 mod accumulator;
 mod ahead;

@@ -1,8 +1,9 @@
 //! Batched matrix products.
 //!
 //! Threads take whole matrices of the batch if there are enough, and else blocks of the output, in pairs
-//! where that is possible. The inner axis of a single product is divided if the output is small, or if blocks of it would cut up
-//! the rows of an operand that is read only once. Those parts are summed in a fixed order.
+//! where that is possible. The inner axis of a single product is divided if the output is small, or if
+//! blocks of it would cut up the rows of an operand that is read only once. Those parts are summed in a
+//! fixed order.
 
 mod product;
 mod share;
@@ -26,7 +27,7 @@ use share::Share;
 /// The multiplications that take as long as one unit of cost.
 pub const PRODUCTS_PER_COST: usize = 8;
 
-/// Blocks start at multiples of these rows and columns, which suit the innermost loops.
+/// Blocks start at multiples of these rows and columns, which are whole strips and whole vectors.
 const BLOCK_ALIGN: [usize; 2] = [6, 16];
 
 /// A block of this cost is long enough to repay packing its operands again.
@@ -113,7 +114,7 @@ fn multiply(tensors: [Strided; 3], scratch: &'static Allocator, finished: Finish
                 instructions,
                 taken,
             });
-            // SAFETY: these are parts of the three tensors, and the parts of the output are disjoint.
+            // SAFETY: these are parts of the three tensors, and only the two shares have the same part.
             unsafe { product.run_part(dtype, share, &mut |part| reporter.report(part)) };
         }
         reporter.flush();

@@ -153,7 +153,7 @@ fn subnormal_terms_are_not_flushed() {
         let program = Program::single(ScalarOp::Mul, DType::F32, &[None, Some(factor.into())]);
         Sample { array: submit(Op::Map(program.unwrap()), &[&x.array]), values }
     };
-    for [m, k, n] in [[8, 64, 64], [1, 300, 7], [131, 140, 150], [40, 3, 1]] {
+    for [m, k, n] in [[8, 64, 64], [1, 300, 7], [31, 270, 70], [40, 3, 1]] {
         for [left, right] in [[least, 1.0], [1.0, least], [2f64.powi(-70), 2f64.powi(-79)]] {
             let a = scaled(Sample::small(rng, &[m, k], DType::F32), left);
             let b = scaled(Sample::small(rng, &[n, k], DType::F32), right);

@@ -32,6 +32,16 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_primitive_allocates_once_on_its_caller() {
+    assert_allocations(|x| x, 1);
+}
+
+/// They are the node, what it saves, and the wrapper of the result.
+#[test]
+fn recording_takes_up_to_three_more() {
+    assert_allocations(|x| x.requires_grad(), 4);
+}
+
+fn assert_allocations(prepare: fn(Tensor) -> Tensor, each: usize) {
     const OPS: usize = 400;
     type Op = fn(&Tensor) -> Tensor;
     let ops: [(&str, Op); 5] = [
@@ -44,7 +54,7 @@ fn a_primitive_allocates_once_on_its_caller() {
     let device = own_device();
     // On the caller, through the mailbox, and held for fusion.
     for side in [4, 64, LARGE.isqrt()] {
-        let x = Tensor::ones([side, side], &device);
+        let x = prepare(Tensor::ones([side, side], &device));
         for (name, op) in ops {
             let count = || {
                 device.synchronize().unwrap();
@@ -54,7 +64,10 @@ fn a_primitive_allocates_once_on_its_caller() {
             };
             // The first round fills the pool, and the queue grows by doubling.
             let count = count().min(count());
-            assert!(count <= OPS + 16, "{OPS} of `{name}` on side {side} allocate {count} times");
+            assert!(
+                count <= each * OPS + 16,
+                "{OPS} of `{name}` on side {side} allocate {count} times"
+            );
         }
     }
 }

@@ -122,6 +122,28 @@ fn shards_load_by_folder_index_or_name_and_replace_earlier_ones() {
     assert_eq!(folder.names(), ["model.safetensors"]);
 }
 
+#[cfg(unix)]
+#[test]
+fn a_whole_file_spares_shards_that_are_protected_or_linked() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+    const SHARD: &str = "m-00001-of-00001.safetensors";
+    let [old, new] = [1, 2].map(|x| state([("x", Tensor::from(x))]));
+    for is_linked in [false, true] {
+        let folder = Folder::new();
+        let path = folder.at("m.safetensors");
+        io::save_with(&path, &old, Saving::new().shard_size(1)).unwrap();
+        match is_linked {
+            true => symlink(SHARD, &path).unwrap(),
+            false => {
+                fs::set_permissions(folder.at(SHARD), fs::Permissions::from_mode(0o444)).unwrap()
+            }
+        }
+        io::save(&path, &new).unwrap();
+        assert_eq!(bits(&load(&path).unwrap()), bits(&new));
+        assert_eq!(folder.names().len(), 3);
+    }
+}
+
 #[test]
 fn an_index_that_could_not_be_read_is_not_written() {
     let (folder, options) = (Folder::new(), Saving::new().shard_size(1));

@@ -1,7 +1,7 @@
 //! Products of `f32` with AVX2 or AVX-512.
 //!
 //! The `gemm` crate packs more than it needs to at the sizes of a training step, and reads the weights
-//! of a thin product well below the memory's speed. The path taken depends on the operands alone.
+//! of a thin product well below the memory's speed. The path taken never depends on timing.
 
 mod dots;
 mod faint;

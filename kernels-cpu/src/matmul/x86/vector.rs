@@ -17,7 +17,7 @@ pub trait Vector: Copy {
     /// The vectors in a row of a tile. Its sums take three quarters of the registers.
     const ACROSS: usize;
     const WIDTH: usize = Self::ACROSS * Self::LANES;
-    /// The most elements of a packed block: half of the smallest second cache among such processors.
+    /// The most elements of a packed block: half of the usual second cache of such processors, or less.
     const BLOCK: usize;
     /// The most rows of a right operand that is packed whole, if it fits one block.
     const DEEPEST: usize;
