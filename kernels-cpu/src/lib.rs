@@ -32,4 +32,4 @@ mod walk;
 pub use backend::{Cpu, spawn};
 pub use parallel::{set_threads, threads};
 #[doc(hidden)]
-pub use simd::{Instructions, limit_instructions};
+pub use simd::{Instructions, assume_intel, limit_instructions};

@@ -6,7 +6,7 @@
 //! them in its own order.
 
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use crate::strided::Ptr;
 
@@ -59,15 +59,22 @@ pub fn instructions() -> Instructions {
     Instructions::Portable
 }
 
+static IS_INTEL: LazyLock<AtomicBool> = LazyLock::new(|| {
+    AtomicBool::new(cfg_select! {
+        target_arch = "x86_64" => std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu",
+        _ => false,
+    })
+});
+
 /// Whether Intel made the processor.
 pub fn is_intel() -> bool {
-    static IS_INTEL: LazyLock<bool> = LazyLock::new(|| {
-        cfg_select! {
-            target_arch = "x86_64" => std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu",
-            _ => false,
-        }
-    });
-    *IS_INTEL
+    IS_INTEL.load(Ordering::Relaxed)
+}
+
+/// Lets a test reach the paths for Intel's processors, or for others, while it runs no product of tiny
+/// numbers.
+pub fn assume_intel(is_intel: bool) {
+    IS_INTEL.store(is_intel, Ordering::Relaxed);
 }
 
 /// Runs `body` with up to AVX2. Only what is inlined into it gains, so the closure and all

@@ -159,7 +159,11 @@ fn subnormal_terms_are_not_flushed() {
             let b = scaled(Sample::small(rng, &[n, k], DType::F32), right);
             let values = (0..k * n).map(|at| b.at(&[at % n, at / n])).collect();
             let array = b.array.view(&View::Permute(vec![1, 0].into())).unwrap();
-            assert_product(&a, &Sample { array, values }, [m, k, n]);
+            let b = Sample { array, values };
+            for is_intel in [false, true] {
+                cantus_cpu::assume_intel(is_intel);
+                assert_product(&a, &b, [m, k, n]);
+            }
         }
     }
 }
