@@ -48,7 +48,8 @@ fn assert_allocations(prepare: fn(Tensor) -> Tensor, each: usize) {
         ("add", |x| x + x),
         ("scale", |x| x * 2.0),
         ("tanh", Tensor::tanh),
-        ("sum", |x| x.sum(0)),
+        // Dropping the axis would be a second primitive to record.
+        ("sum", |x| x.sum(keep(0))),
         ("matmul", |x| x.matmul(x)),
     ];
     let device = own_device();
