@@ -12,6 +12,7 @@ use pulp::{Arch, Simd, WithSimd};
 
 /// Enough independent sums to hide an instruction's latency, and few enough to stay in registers.
 const CHAINS: usize = 12;
+const ROUNDS: usize = 1 << 23;
 const FLOATS_PER_THREAD: usize = 1 << 26;
 
 /// Gives the number of operations that it has done.
@@ -22,7 +23,6 @@ impl WithSimd for MultiplyAdds {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) -> usize {
-        const ROUNDS: usize = 1 << 23;
         let half = black_box(simd.splat_f32s(0.5));
         let mut sums = black_box([half; CHAINS]);
         for _ in 0..ROUNDS {
@@ -85,4 +85,16 @@ fn main() -> Result<()> {
     let several = best_rate(|i| arch.dispatch(Read::<3>(parts[i])));
     println!(r#"{{"flops": {flops}, "bytes": {}}}"#, one.max(several));
     Ok(())
+}
+
+/// pulp falls back to scalars for an instruction set whose cargo feature is off.
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn the_widest_vectors_are_used() {
+    let lanes = match (is_x86_feature_detected!("avx512dq"), is_x86_feature_detected!("avx2")) {
+        (true, _) => 16,
+        (_, true) => 8,
+        _ => 1,
+    };
+    assert_eq!(Arch::new().dispatch(MultiplyAdds), 2 * ROUNDS * CHAINS * lanes);
 }
