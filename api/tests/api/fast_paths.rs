@@ -122,6 +122,27 @@ fn attention_across_blocks_groups_and_the_diagonal() {
     }
 }
 
+/// The products skip hidden scores, where the workspace still has those of the call before.
+#[test]
+fn attention_is_not_spoilt_by_an_earlier_one_of_nans() {
+    let attend = |x: &[Tensor], causal| {
+        let leaves = Vec::from_iter(x.iter().map(|x| x.requires_grad()));
+        let y = leaves[0].attention_with(&leaves[1], &leaves[2], Attention::new().causal(causal));
+        let gradients = y.square().sum_all().backward().unwrap();
+        let all = leaves.iter().map(|leaf| gradients.wrt(leaf)).chain([y]);
+        Vec::from_iter(all.flat_map(|x| values(&x)))
+    };
+    for [queries, keys] in [[37, 37], [64, 64], [50, 75], [100, 100], [64, 290]] {
+        let x = [(queries, 1), (keys, 2), (keys, 3)]
+            .map(|(length, seed)| random(&[1, 2, length, 24], seed).cast(DType::F32));
+        let exact = attend(&x.each_ref().map(|x| x.cast(DType::F64)), true);
+        assert!(attend(&x.each_ref().map(|x| x * f64::NAN), false).iter().all(|x| x.is_nan()));
+        for (got, want) in attend(&x, true).into_iter().zip(exact) {
+            assert!((got - want).abs() < 1e-4, "{queries} by {keys}: {got} is not {want}");
+        }
+    }
+}
+
 #[test]
 fn attention_never_holds_the_whole_score_matrix() {
     let (device, length) = (own_device(), 1024);

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::real::Real;
 use super::row::{GROUP, peak, powers, sum, update};
-use crate::matmul::{Matrix, PRODUCTS_PER_COST, Product};
+use crate::matmul::{Matrix, PRODUCTS_PER_COST, Product, Triangle};
 use crate::parallel;
 use crate::scratch::with_workspace;
 use crate::simd::widest;
@@ -90,8 +90,9 @@ impl<'a, T: Real> Attention<'a, T> {
         for keys in pieces(0..self.sees(queries.end - 1), KEYS) {
             let scores = Matrix::dense::<T>(workspace, y.rows, keys.len(), keys.len());
             let (q, k) = (q.with_rows(queries.clone()), k.with_rows(keys.clone()));
+            let first = self.seen(queries.start, &keys);
             // SAFETY: here and below, these are parts of the operands and of the workspace.
-            unsafe { self.multiply(scores, q, k.transposed(), false) };
+            unsafe { self.multiply([scores, q, k.transposed()], false, Triangle::Output(first)) };
             widest::<T, _>(
                 #[inline(always)]
                 || {
@@ -99,8 +100,11 @@ impl<'a, T: Real> Attention<'a, T> {
                     let (mut own_peaks, mut worked) = ([T::ZERO; QUERIES], [0; QUERIES]);
                     for i in 0..y.rows {
                         // SAFETY: as above.
-                        let row =
-                            self.masked(unsafe { row_mut(scores, i) }, queries.start + i, &keys);
+                        let row = self.masked(
+                            unsafe { row_mut(scores, i) },
+                            first + i as isize,
+                            T::LOWEST,
+                        );
                         (own_peaks[i], worked[i]) = (peak(row) * scale, row.len());
                     }
                     for (i, (highest, total)) in peaks.iter_mut().zip(&mut totals).enumerate() {
@@ -119,8 +123,9 @@ impl<'a, T: Real> Attention<'a, T> {
                     }
                 },
             );
+            let v = v.with_rows(keys.clone());
             // SAFETY: as above.
-            unsafe { self.multiply(y, scores, v.with_rows(keys.clone()), keys.start > 0) };
+            unsafe { self.multiply([y, scores, v], keys.start > 0, Triangle::Rows(first)) };
         }
         widest::<T, _>(
             #[inline(always)]
@@ -191,10 +196,11 @@ impl<'a, T: Real> Attention<'a, T> {
             let [k, v, dk, dv] = [k, v, dk, dv].map(|x| x.with_rows(keys.clone()));
             let [weights, slopes] = [0, q.rows * k.rows * size_of::<T>()]
                 .map(|offset| Matrix::dense::<T>(workspace.skip(offset), q.rows, k.rows, k.rows));
+            let first = self.seen(queries.start, &keys);
             // SAFETY: here and below, these are parts of the operands and of the workspace.
             unsafe {
-                self.multiply(weights, q, k.transposed(), false);
-                self.multiply(slopes, dy, v.transposed(), false);
+                self.multiply([weights, q, k.transposed()], false, Triangle::Output(first));
+                self.multiply([slopes, dy, v.transposed()], false, Triangle::Output(first));
             }
             widest::<T, _>(
                 #[inline(always)]
@@ -206,8 +212,9 @@ impl<'a, T: Real> Attention<'a, T> {
                             (row_mut::<T>(weights, i), row_mut::<T>(slopes, i), outputs)
                         };
                         let mean = sum(outputs, |[y, dy]| y * dy);
-                        let seen = self.masked(weights, queries.start + i, &keys);
-                        powers(seen, [], |score, []| score * scale - log_total);
+                        let weights = self.masked(weights, first + i as isize, T::LOWEST);
+                        let slopes = self.masked(slopes, first + i as isize, T::ZERO);
+                        powers(weights, [], |score, []| score * scale - log_total);
                         update(slopes, [weights], |slope, [weight]| {
                             weight * (slope - mean) * scale
                         });
@@ -216,9 +223,9 @@ impl<'a, T: Real> Attention<'a, T> {
             );
             // SAFETY: as above.
             unsafe {
-                self.multiply(dv, weights.transposed(), dy, true);
-                self.multiply(dk, slopes.transposed(), q, true);
-                self.multiply(dq, slopes, k, keys.start > 0);
+                self.multiply([dv, weights.transposed(), dy], true, Triangle::Columns(first));
+                self.multiply([dk, slopes.transposed(), q], true, Triangle::Columns(first));
+                self.multiply([dq, slopes, k], keys.start > 0, Triangle::Rows(first));
             }
         }
     }
@@ -234,17 +241,26 @@ impl<'a, T: Real> Attention<'a, T> {
         self.k.shape[2].min(self.first_sees + query)
     }
 
-    /// The part of a query's scores that needs work, with hidden keys at `-inf`. The rest becomes zero.
+    /// How many keys a query sees from the start of `keys` on. It is negative if they start later.
+    fn seen(&self, query: usize, keys: &Range<usize>) -> isize {
+        self.sees(query) as isize - keys.start as isize
+    }
+
+    /// The part of a query's row that needs work, with `filler` for hidden keys. The rest becomes zero.
     #[inline(always)]
-    fn masked<'r>(&self, row: &'r mut [T], query: usize, keys: &Range<usize>) -> &'r mut [T] {
-        let seen = self.sees(query).saturating_sub(keys.start).min(row.len());
+    fn masked<'r>(&self, row: &'r mut [T], seen: isize, filler: T) -> &'r mut [T] {
+        let seen = (seen.max(0) as usize).min(row.len());
         // Whole groups are worked on, so that the diagonal leaves no scalar tails.
         let (worked, hidden) = row.split_at_mut(seen.next_multiple_of(GROUP).min(row.len()));
         let (edge, count) = (&mut worked[seen - seen % GROUP..], self.counting[seen % GROUP]);
         // Adding zero keeps this from becoming a masked store, which is slow.
-        update(edge, [&self.counting[..edge.len()]], |x, [i]| {
-            if i < count { x + T::ZERO } else { T::LOWEST }
-        });
+        update(
+            edge,
+            [&self.counting[..edge.len()]],
+            |x, [i]| {
+                if i < count { x + T::ZERO } else { filler }
+            },
+        );
         update(hidden, [], |_, []| T::ZERO);
         worked
     }
@@ -257,8 +273,8 @@ impl<'a, T: Real> Attention<'a, T> {
 
     /// # Safety
     /// As for [`Product::run`].
-    unsafe fn multiply(&self, c: Matrix, a: Matrix, b: Matrix, adds: bool) {
+    unsafe fn multiply(&self, [c, a, b]: [Matrix; 3], adds: bool, triangle: Triangle) {
         // SAFETY: the caller's promise.
-        unsafe { Product { c, a, b, adds }.run(self.q.dtype) }
+        unsafe { triangle.run(Product { c, a, b, adds }, self.q.dtype) }
     }
 }

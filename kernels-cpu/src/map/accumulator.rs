@@ -1,4 +1,4 @@
-//! Runs a program of plain `f32` arithmetic with its latest value in vector registers.
+//! Turns a program of plain `f32` arithmetic into [`Action`]s on a few vector registers.
 //!
 //! An optimizer's update has a dozen cheap steps, a root and a quotient. As separate loops over a tile, they
 //! take turns with the divider and with memory. Here a few vectors go through all steps, which are then
@@ -8,37 +8,18 @@ use std::ops::Range;
 
 use cantus_runtime::DType;
 use cantus_runtime::op::ScalarOp;
-use pulp::Simd;
 use smallvec::SmallVec;
 
+use super::actions::{Action, BLOCK, Place, Script};
 use super::plan::{Home, Plan};
 use crate::scratch::with_workspace;
 use crate::simd::{self, Instructions};
-use crate::strided::{Ptr, Strided};
-
-const VECTORS: usize = 8;
-
-/// The elements that the widest vectors take at once, and their bytes.
-const BLOCK: usize = VECTORS * 16;
-const BYTES: usize = BLOCK * size_of::<f32>();
-
-/// What is done with the accumulator and an operand. The last two have the accumulator on the right.
-#[derive(Clone, Copy)]
-enum Action {
-    Load,
-    Store,
-    Sqrt,
-    Add,
-    Mul,
-    Sub,
-    Div,
-    SubFrom,
-    DivInto,
-}
+use crate::strided::Strided;
 
 pub struct Accumulator<'a> {
     /// Each with the position of its operand in `homes`.
     actions: SmallVec<[(Action, usize); 32]>,
+    script: Script,
     homes: SmallVec<[Home; 32]>,
     inputs: &'a [Strided<'a>],
     outputs: &'a [Strided<'a>],
@@ -51,7 +32,21 @@ impl<'a> Accumulator<'a> {
             return None;
         }
         let mut homes = SmallVec::from_slice(&plan.homes);
-        let (mut actions, mut held) = (SmallVec::new(), None);
+        // Unlike a loop, the accumulator may store over an operand of the very step that made the value.
+        let mut stores = plan.stores.clone();
+        stores.retain(|&mut (value, output)| {
+            let is_overwritten = |&arg: &usize| {
+                matches!(plan.homes[arg], Home::Input(i) if inputs[i].at == outputs[output].at)
+            };
+            let mut later = plan.instructions.iter().skip_while(|own| own.result != value).skip(1);
+            let is_direct = matches!(homes[value], Home::Register(_))
+                && !later.any(|instruction| instruction.args.iter().any(is_overwritten));
+            if is_direct {
+                homes[value] = Home::Output(output);
+            }
+            !is_direct
+        });
+        let (mut actions, mut held) = (SmallVec::<[(Action, usize); 32]>::new(), None);
         for (i, instruction) in plan.instructions.iter().enumerate() {
             let [a, b, _] = instruction.args;
             let [action, reversed] = match instruction.single? {
@@ -62,23 +57,28 @@ impl<'a> Accumulator<'a> {
                 ScalarOp::Div => [Action::Div, Action::DivInto],
                 _ => return None,
             };
-            match held {
-                Some(value) if value == a => actions.push((action, b)),
-                Some(value) if value == b => actions.push((reversed, a)),
-                _ => actions.extend([(Action::Load, a), (action, b)]),
+            let is_uniform = |value: usize| matches!(homes[value], Home::Uniform(_));
+            let (action, first, second) = match held == Some(b) && a != b || is_uniform(a) {
+                true => (reversed, b, a),
+                false => (action, a, b),
+            };
+            if held != Some(first) {
+                actions.push((Action::Load, first));
             }
+            let scales = action == Action::Mul && is_uniform(second);
+            actions.push((if scales { Action::Scale } else { action }, second));
             let result = *held.insert(instruction.result);
             // The next step finds one of its operands in the accumulator.
             let reads = plan.instructions[i + 1..].iter().enumerate().any(|(distance, later)| {
                 let uses = later.args[..2].iter().filter(|&&arg| arg == result).count();
                 uses > usize::from(distance == 0)
             });
-            let is_stored = plan.stores.iter().any(|&(value, _)| value == result);
+            let is_stored = stores.iter().any(|&(value, _)| value == result);
             if reads || is_stored || matches!(homes[result], Home::Output(_)) {
                 actions.push((Action::Store, result));
             }
         }
-        for &(value, output) in &plan.stores {
+        for (value, output) in stores {
             actions.extend([(Action::Load, value), (Action::Store, homes.len())]);
             homes.push(Home::Output(output));
         }
@@ -88,7 +88,8 @@ impl<'a> Accumulator<'a> {
             Home::Repeated { .. } => false,
             Home::Uniform(_) | Home::Register(_) => true,
         };
-        actions.iter().all(|&(_, value)| suits(&homes[value])).then_some(Self {
+        actions.iter().all(|&(_, value)| suits(&homes[value])).then(|| Self {
+            script: Script::new(&SmallVec::<[_; 32]>::from_iter(actions.iter().map(|own| own.0))),
             actions,
             homes,
             inputs,
@@ -101,76 +102,28 @@ impl<'a> Accumulator<'a> {
     /// # Safety
     /// `range` of the outputs is the caller's alone.
     pub unsafe fn run(&self, range: Range<usize>) -> Range<usize> {
+        const BYTES: usize = BLOCK * size_of::<f32>();
         let end = range.end - range.len() % BLOCK;
         // SAFETY: the caller's promise, and the workspace has a block for each home.
         let has_run = end > range.start
             && with_workspace(self.homes.len() * BYTES, |workspace| unsafe {
-                let steps =
-                    SmallVec::<[_; 32]>::from_iter(self.actions.iter().map(|&(action, value)| {
-                        let own = workspace.skip(value * BYTES);
-                        let (at, moves) = match self.homes[value] {
-                            Home::Input(i) => (self.inputs[i].at, usize::MAX),
-                            Home::Output(i) => (self.outputs[i].at, usize::MAX),
-                            Home::Uniform(word) => {
-                                own.slice_mut(BLOCK).fill(word.source().read::<f32>());
-                                (own, 0)
-                            }
-                            _ => (own, 0),
-                        };
-                        Step { action, at, moves }
-                    }));
-                simd::with_wide_vectors(Blocks(&steps, range.start..end)).is_some()
-            });
-        if has_run { end..range.end } else { range }
-    }
-}
-
-struct Step {
-    action: Action,
-    at: Ptr,
-    /// A mask of the offset: all ones for a tensor, and zero for a block that serves every position.
-    moves: usize,
-}
-
-/// The steps' operands are live for the range, and those that are stored to are this thread's alone.
-struct Blocks<'a>(&'a [Step], Range<usize>);
-
-impl pulp::WithSimd for Blocks<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self(steps, range) = self;
-        let mut held = [simd.splat_f32s(0.0); VECTORS];
-        for start in range.step_by(size_of_val(&held) / size_of::<f32>()) {
-            for step in steps {
-                let at = step.at.skip((start * size_of::<f32>()) & step.moves).cast::<S::f32s>();
-                macro_rules! each {
-                    (|$own:tt, $other:tt| $value:expr) => {
-                        for (i, own) in held.iter_mut().enumerate() {
-                            // SAFETY: the type's invariant.
-                            let ($own, $other) = (*own, unsafe { at.add(i).read_unaligned() });
-                            *own = $value;
+                let mut places =
+                    SmallVec::<[_; 32]>::from_elem(Place::block(workspace), self.actions.len());
+                for (place, &(action, value)) in places.iter_mut().zip(&self.actions) {
+                    let own = workspace.skip(value * BYTES);
+                    *place = match self.homes[value] {
+                        Home::Input(i) => Place::tensor(self.inputs[i].at),
+                        Home::Output(i) => Place::tensor(self.outputs[i].at),
+                        Home::Uniform(word) => {
+                            let len = if action == Action::Scale { 1 } else { BLOCK };
+                            own.slice_mut(len).fill(word.source().read::<f32>());
+                            Place::block(own)
                         }
+                        _ => Place::block(own),
                     };
                 }
-                match step.action {
-                    Action::Load => each!(|_, x| x),
-                    Action::Store => {
-                        for (i, &own) in held.iter().enumerate() {
-                            // SAFETY: the type's invariant.
-                            unsafe { at.add(i).write_unaligned(own) };
-                        }
-                    }
-                    Action::Sqrt => each!(|x, _| simd.sqrt_f32s(x)),
-                    Action::Add => each!(|x, y| simd.add_f32s(x, y)),
-                    Action::Mul => each!(|x, y| simd.mul_f32s(x, y)),
-                    Action::Sub => each!(|x, y| simd.sub_f32s(x, y)),
-                    Action::Div => each!(|x, y| simd.div_f32s(x, y)),
-                    Action::SubFrom => each!(|x, y| simd.sub_f32s(y, x)),
-                    Action::DivInto => each!(|x, y| simd.div_f32s(y, x)),
-                }
-            }
-        }
+                self.script.run(&places, range.start..end)
+            });
+        if has_run { end..range.end } else { range }
     }
 }

@@ -4,6 +4,7 @@
 //! and memory is crossed once. An element of a `Map` goes through the same loops wherever it lies.
 
 mod accumulator;
+mod actions;
 mod ahead;
 mod feed;
 mod plan;

@@ -7,6 +7,7 @@
 
 mod product;
 mod share;
+mod triangle;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -23,6 +24,7 @@ use crate::walk::Walk;
 use crate::{copy, parallel, reduce, simd};
 pub use product::{Matrix, Product};
 use share::Share;
+pub use triangle::Triangle;
 
 /// The multiplications that take as long as one unit of cost.
 pub const PRODUCTS_PER_COST: usize = 8;

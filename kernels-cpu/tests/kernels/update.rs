@@ -30,6 +30,23 @@ fn check(program: Program, inputs: &[&Sample], condition: Option<bool>) {
     }
 }
 
+/// Its runs of steps have code of their own.
+#[test]
+fn adamw_rounds_as_its_separate_steps_do() {
+    let (rng, dtype) = (&mut Rng(34), DType::F32);
+    let [param, mean, square, gradient] = &[0, 1, 2, 3].map(Expr::variable);
+    let decayed = param * 0.99;
+    let mean = mean + (gradient - mean) * 0.1;
+    let square = square * 0.9 + gradient * gradient * 0.2;
+    let deviation = square.unary(ScalarOp::Sqrt) * 1.3 + 1e-3;
+    let param = decayed - Expr::from(0.7) * (&mean / deviation);
+    let results = [&param, &mean, &square].map(|result| (result, dtype));
+    let program = Expr::lower(&results, &[0, 1, 2, 3].map(|i| Binding::Input(i, dtype)), dtype);
+    let inputs =
+        [0; 4].map(|_| Sample::dense(rng, &[9001], dtype, |rng| rng.between(0.1, 2.0).into()));
+    check(program.unwrap(), &inputs.each_ref(), None);
+}
+
 #[test]
 fn every_result_sees_the_old_values() {
     let rng = &mut Rng(22);

@@ -14,7 +14,7 @@ mod vector;
 use std::arch::x86_64::{__m256, __m512};
 
 use super::share::Share;
-use super::{Matrix, Product};
+use super::{Matrix, Product, Triangle};
 use crate::simd::{Instructions, instructions};
 use vector::Vector;
 
@@ -37,6 +37,22 @@ pub unsafe fn run(product: Product, share: Option<Share>, done: &mut dyn FnMut(M
         match share.map_or_else(instructions, |share| share.instructions) {
             Instructions::Avx512 => run_with::<__m512>(product, share, done),
             Instructions::Avx2 => run_with::<__m256>(product, share, done),
+            Instructions::Portable => false,
+        }
+    }
+}
+
+/// Does the work of [`Triangle::run`] for `f32`, or returns `false` if another path is better.
+///
+/// # Safety
+/// That of [`Product::run`].
+pub unsafe fn run_triangle(product: Product, triangle: Triangle) -> bool {
+    // SAFETY: the caller's promise, and the processor has the instructions.
+    unsafe {
+        match instructions() {
+            _ if product.c.rows <= DOT_ROWS || faint::suits(product) => false,
+            Instructions::Avx512 => packed::run_triangle::<__m512>(product, triangle),
+            Instructions::Avx2 => packed::run_triangle::<__m256>(product, triangle),
             Instructions::Portable => false,
         }
     }

@@ -10,7 +10,7 @@ use super::tile::{HEIGHT, Panels, strip, strips};
 use super::{LINE, SIZE, Vector};
 use crate::copy;
 use crate::matmul::share::{Claims, Share};
-use crate::matmul::{Matrix, Product};
+use crate::matmul::{Matrix, Product, Triangle};
 use crate::scratch::with_workspace;
 use crate::simd::prefetch;
 use crate::strided::Ptr;
@@ -40,11 +40,10 @@ pub unsafe fn run<V: Vector>(
     let Product { c, a, b, adds } = product;
     let even = |len: usize, most: usize| len.div_ceil(len.div_ceil(most));
     let all_panels = c.cols.div_ceil(V::WIDTH);
-    let is_whole = a.cols <= V::DEEPEST && a.cols * all_panels * V::WIDTH <= V::BLOCK;
+    let is_whole = is_one_block::<V>(b);
     let depth = if is_whole { a.cols } else { even(a.cols, DEPTH) };
     let panels = even(all_panels, V::BLOCK / V::WIDTH / depth);
-    let pitch = a.col_step.unsigned_abs();
-    let copies = a.row_step == SIZE as isize && pitch * depth > COMPACT && pitch >= V::NEAR;
+    let copies = is_scattered::<V>(a.with_cols(0..depth));
     let divides = |grains: usize| grains.is_multiple_of(2) || grains >= MANY_GRAINS;
     let [of_rows, of_cols] = match share {
         None => [None; 2],
@@ -58,12 +57,10 @@ pub unsafe fn run<V: Vector>(
         }
         Some(_) => return false,
     };
-    // One line more keeps the panels' rows out of each other's cache sets.
     let (panel_bytes, strip_bytes) =
-        (depth * V::WIDTH * SIZE + LINE, depth * HEIGHT * SIZE + __m256::BYTES);
+        (panel_bytes::<V>(depth), depth * HEIGHT * SIZE + __m256::BYTES);
     with_workspace(panels * panel_bytes + BAND / HEIGHT * strip_bytes, |workspace| {
-        let (row_step, panel_step) = ((V::WIDTH * SIZE) as isize, panel_bytes as isize);
-        let packed = Panels { at: workspace, row_step, panel_step, ahead: 0 };
+        let packed = panels_in::<V>(workspace, depth);
         let copied = copies.then(|| (workspace.skip(panels * panel_bytes), strip_bytes));
         let mut columns = Claims::new(c.cols, V::WIDTH, panels, of_cols);
         let mut sweeps = [Sweep::IDLE; 2];
@@ -82,12 +79,7 @@ pub unsafe fn run<V: Vector>(
                 let mut bands = Claims::new(c.rows, HEIGHT, BAND / HEIGHT, of_rows);
                 if bands.peek().is_some() {
                     // SAFETY: here and below, these are parts of the caller's matrices and the workspace.
-                    unsafe {
-                        V::apart(
-                            #[inline(always)]
-                            || pack_right::<V>(packed, block.b),
-                        )
-                    };
+                    unsafe { pack_right::<V>(packed, block.b) };
                 }
                 while let Some(rows) = bands.next() {
                     if let Some(rows) = bands.peek() {
@@ -118,6 +110,50 @@ pub unsafe fn run<V: Vector>(
     true
 }
 
+/// See [`super::run_triangle`]. Each strip is cut to what counts of it.
+///
+/// # Safety
+/// That of [`Product::run`], for `f32`.
+pub unsafe fn run_triangle<V: Vector>(product: Product, triangle: Triangle) -> bool {
+    let Product { c, a, b, adds } = product;
+    if !is_one_block::<V>(b) || is_scattered::<V>(a) {
+        return false;
+    }
+    // SAFETY: these are parts of the caller's matrices and the workspace.
+    with_workspace(c.cols.div_ceil(V::WIDTH) * panel_bytes::<V>(b.rows), |workspace| unsafe {
+        let packed = panels_in::<V>(workspace, b.rows);
+        pack_right::<V>(packed, b);
+        for rows in strips(c.rows) {
+            let (width, inner) = triangle.part(product, rows.clone());
+            let c = c.with_cols(0..width.next_multiple_of(V::WIDTH).min(c.cols));
+            let b = Panels { at: packed.at.nth(inner.start, packed.row_step), ..packed };
+            let (c, a) = (c.with_rows(rows.clone()), a.with_rows(rows).with_cols(inner));
+            strip::<V, false>(c, a, b, adds, &mut [Sweep::IDLE; 2]);
+        }
+    });
+    true
+}
+
+fn is_one_block<V: Vector>(b: Matrix) -> bool {
+    b.rows <= V::DEEPEST && b.rows * b.cols.next_multiple_of(V::WIDTH) <= V::BLOCK
+}
+
+/// Whether the strips of `a` are worth copying.
+fn is_scattered<V: Vector>(a: Matrix) -> bool {
+    let pitch = a.col_step.unsigned_abs();
+    a.row_step == SIZE as isize && pitch * a.cols > COMPACT && pitch >= V::NEAR
+}
+
+/// One line more keeps the panels' rows out of each other's cache sets.
+fn panel_bytes<V: Vector>(depth: usize) -> usize {
+    depth * V::WIDTH * SIZE + LINE
+}
+
+fn panels_in<V: Vector>(at: Ptr, depth: usize) -> Panels {
+    let (row_step, panel_step) = ((V::WIDTH * SIZE) as isize, panel_bytes::<V>(depth) as isize);
+    Panels { at, row_step, panel_step, ahead: 0 }
+}
+
 /// Multiplies a band by the `packed` copy of `b`. `copied` is room for the strips of `a`, and their
 /// distance, if they are to be copied.
 ///
@@ -144,8 +180,18 @@ unsafe fn band<V: Vector>(
 
 /// # Safety
 /// `b` is live, and `target` has room of the caller's own for it.
-#[inline(always)]
 unsafe fn pack_right<V: Vector>(target: Panels, b: Matrix) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        V::apart(
+            #[inline(always)]
+            || fill_panels::<V>(target, b),
+        )
+    }
+}
+
+#[inline(always)]
+unsafe fn fill_panels<V: Vector>(target: Panels, b: Matrix) {
     let whole = if b.col_step == SIZE as isize { b.cols / V::WIDTH } else { 0 };
     for k in 0..if whole > 0 { b.rows } else { 0 } {
         let (mut to, mut from) = (target.at.nth(k, target.row_step), b.element(k, 0));
