@@ -47,7 +47,10 @@ pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
     let has_pickle = names.iter().any(|name| name.starts_with("pytorch_model"));
     let is_weights = |name: &str| name.strip_suffix(INDEX).unwrap_or(name).ends_with(EXTENSION);
     names.retain(|name| !name.starts_with('.') && is_weights(name));
-    let (shards, wholes): (Vec<_>, Vec<_>) = names.iter().partition(|name| stem_of(name).is_some());
+    // A whole file wins over its own index, as it does by name.
+    let counts = |name: &&String| !name.strip_suffix(INDEX).is_some_and(|x| path.join(x).exists());
+    let (shards, wholes): (Vec<_>, Vec<_>) =
+        names.iter().filter(counts).partition(|name| stem_of(name).is_some());
     match wholes[..] {
         [only] => Ok(path.join(only)),
         [] if !shards.is_empty() => bail!(Format, "the folder has shards but no `*{INDEX}`"),
@@ -133,9 +136,9 @@ pub(super) fn remove(path: &Path) {
     let Some(stem) = name.and_then(|name| name.strip_suffix(EXTENSION)) else { return };
     let Ok(old) = Source::open(&index).and_then(|file| parse_index(&file)) else { return };
     let shards = Vec::from_iter(old.keys().map(|shard| folder_of(path).join(shard)));
-    let is_plain = |file: &Path| {
-        fs::symlink_metadata(file)
-            .is_ok_and(|file| file.is_file() && !file.permissions().readonly())
+    let is_plain = |file: &Path| match fs::symlink_metadata(file) {
+        Ok(file) => file.is_file() && !file.permissions().readonly(),
+        Err(cause) => cause.kind() == std::io::ErrorKind::NotFound,
     };
     if old.keys().all(|shard| stem_of(shard) == Some(stem))
         && shards.iter().map(PathBuf::as_path).chain([path, &index]).all(is_plain)

@@ -140,8 +140,19 @@ fn a_whole_file_spares_shards_that_are_protected_or_linked() {
         }
         io::save(&path, &new).unwrap();
         assert_eq!(bits(&load(&path).unwrap()), bits(&new));
+        assert_eq!(bits(&load(path.parent().unwrap()).unwrap()), bits(&new));
         assert_eq!(folder.names().len(), 3);
     }
+}
+
+#[test]
+fn a_whole_file_replaces_a_set_that_lacks_a_shard() {
+    let (folder, tensors) = (Folder::new(), state([("x", 1.into()), ("y", 2.into())]));
+    let path = folder.at("m.safetensors");
+    io::save_with(&path, &tensors, Saving::new().shard_size(1)).unwrap();
+    fs::remove_file(folder.at("m-00001-of-00002.safetensors")).unwrap();
+    io::save(&path, &tensors).unwrap();
+    assert_eq!(folder.names(), ["m.safetensors"]);
 }
 
 #[test]
