@@ -20,23 +20,28 @@ use crate::Result;
 /// No deflate stream expands further.
 const MAX_RATIO: u64 = 1032;
 
+/// The most bytes of the record that a streaming writer puts after a member's data.
+const DESCRIPTOR: u64 = 24;
+
 pub(super) fn parse(file: &Source) -> Result<Entries> {
     let damaged = |cause| error!(Format, "it is a truncated or damaged zip file: {cause}");
     let mut zip = ZipArchive::new(file.reader(0..file.len)).map_err(damaged)?;
     let is_pickle = zip.file_names().any(|name| name.ends_with("/data.pkl"));
     ensure!(!is_pickle, Format, "{}", detect::PICKLE);
-    let listed = count_members(file, zip.central_directory_start());
-    ensure!(listed == zip.len(), Format, "its list of members is damaged or repeats a name");
-    let (mut entries, mut ranges) = (Entries::new(), Vec::new());
+    let directory = zip.central_directory_start();
+    let listed = count_members(file, directory);
+    ensure!(listed == Some(zip.len()), Format, "its list of members is damaged or repeats a name");
+    let (mut entries, mut ranges, mut last_end) = (Entries::new(), Vec::new(), 0);
     for position in 0..zip.len() {
         let member = zip.by_index_raw(position).map_err(damaged)?;
+        let start = member.data_start().unwrap_or(u64::MAX);
+        let end = start.saturating_add(member.compressed_size());
+        last_end = last_end.max(end);
         // Archivers add folders, and the one of macOS a shadow of each file.
         if member.is_dir() && member.size() == 0 || member.name().starts_with("__MACOSX/") {
             continue;
         }
         let name = member.name().strip_suffix(".npy").unwrap_or(member.name());
-        let start = member.data_start().unwrap_or(u64::MAX);
-        let end = start.saturating_add(member.compressed_size());
         ensure!(end <= file.len, Format, "{name:?} reaches past the end of the file");
         let (range, crc32) = (start..end, member.crc32());
         ranges.push(range.clone());
@@ -54,24 +59,31 @@ pub(super) fn parse(file: &Source) -> Result<Entries> {
             "{name:?} is there twice"
         );
     }
+    // A list whose stated start is too late has lost its first records.
+    let is_whole = directory <= last_end.saturating_add(DESCRIPTOR);
+    ensure!(is_whole, Format, "its list of members is damaged, and leaves some out");
     // Members that share their data would multiply the file's size without bound.
     ranges.sort_by_key(|range| (range.start, range.end));
     ensure!(ranges.is_sorted_by(|a, b| a.end <= b.start), Format, "its members overlap");
     Ok(entries)
 }
 
-/// The records in the central directory. `ZipArchive` trusts the stated count and merges equal names,
-/// and either would lose an array without a word.
-fn count_members(file: &Source, start: u64) -> usize {
+/// The records in the central directory, if an end record follows them. `ZipArchive` trusts the stated
+/// count and merges equal names, and either would lose an array without a word.
+fn count_members(file: &Source, start: u64) -> Option<usize> {
     let (mut records, mut record, mut count) = (file.reader(start..file.len), [0; 46], 0);
-    while records.read_exact(&mut record).is_ok() && record.starts_with(b"PK\x01\x02") {
-        let length = |at: usize| i64::from(u16::from_le_bytes([record[at], record[at + 1]]));
-        if records.seek_relative(length(28) + length(30) + length(32)).is_err() {
-            break;
+    loop {
+        records.read_exact(&mut record[..4]).ok()?;
+        match &record[..4] {
+            b"PK\x01\x02" => records.read_exact(&mut record[4..]).ok()?,
+            // A signature, or the end of a zip or a zip64 file.
+            b"PK\x05\x05" | b"PK\x05\x06" | b"PK\x06\x06" => return Some(count),
+            _ => return None,
         }
+        let length = |at: usize| i64::from(u16::from_le_bytes([record[at], record[at + 1]]));
+        records.seek_relative(length(28) + length(30) + length(32)).ok()?;
         count += 1;
     }
-    count
 }
 
 fn describe(file: &Source, range: Range<u64>, size: u64, zipped: Zipped) -> Result<Entry> {

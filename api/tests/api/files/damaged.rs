@@ -108,6 +108,30 @@ fn a_zip_is_not_inflated_beyond_its_header_its_data_or_the_memory_limit() {
 }
 
 #[test]
+fn a_zip_that_misplaces_its_list_of_members_loses_none_in_silence() {
+    let (folder, device) = (Folder::new(), own_device());
+    let array = npy("'|u1'", "False", "(1,)", &[7]);
+    // Its members end in descriptors.
+    let mut zip = zip::ZipWriter::new_stream(Vec::new());
+    for name in ["a.npy", "b.npy"] {
+        zip.start_file(name, zip::write::SimpleFileOptions::default().large_file(true)).unwrap();
+        zip.write_all(&array).unwrap();
+    }
+    let mut file = zip.finish().unwrap().into_inner();
+    assert_eq!(io::load(folder.write("x.npz", &file), &device).unwrap().len(), 2);
+    let end = file.len() - 22;
+    for count in [0, 1] {
+        for start in (0..file.len() as u32).chain([1 << 20]) {
+            file[end + 8..][..4].copy_from_slice(&[count, 0, count, 0]);
+            file[end + 16..][..4].copy_from_slice(&start.to_le_bytes());
+            assert_rejected(&file, "");
+        }
+    }
+    io::save_npz(folder.at("none.npz"), &io::State::new()).unwrap();
+    assert!(io::load(folder.at("none.npz"), &device).unwrap().is_empty());
+}
+
+#[test]
 fn other_kinds_of_file_are_named() {
     assert_rejected(b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.", "pickle");
     assert_rejected(zipped("archive/data.pkl", b".", 1), "pickle");
