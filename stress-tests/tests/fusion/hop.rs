@@ -30,28 +30,33 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+type Op = (&'static str, fn(&Tensor) -> Tensor);
+
+const OPS: [Op; 5] = [
+    ("add", |x| x + x),
+    ("scale", |x| x * 2.0),
+    ("tanh", Tensor::tanh),
+    ("sum that keeps its axis", |x| x.sum(keep(0))),
+    ("matmul", |x| x.matmul(x)),
+];
+
+/// Dropping the axis is a view, which is free unless it is recorded.
+const SUM: Op = ("sum", |x| x.sum(0));
+
 #[test]
 fn a_primitive_allocates_once_on_its_caller() {
-    assert_allocations(|x| x, 1);
+    assert_allocations(|x| x, &OPS, 1);
+    assert_allocations(|x| x, &[SUM], 1);
 }
 
 /// They are the node, what it saves, and the wrapper of the result.
 #[test]
 fn recording_takes_up_to_three_more() {
-    assert_allocations(|x| x.requires_grad(), 4);
+    assert_allocations(|x| x.requires_grad(), &OPS, 4);
 }
 
-fn assert_allocations(prepare: fn(Tensor) -> Tensor, each: usize) {
-    const OPS: usize = 400;
-    type Op = fn(&Tensor) -> Tensor;
-    let ops: [(&str, Op); 5] = [
-        ("add", |x| x + x),
-        ("scale", |x| x * 2.0),
-        ("tanh", Tensor::tanh),
-        // Dropping the axis would be a second primitive to record.
-        ("sum", |x| x.sum(keep(0))),
-        ("matmul", |x| x.matmul(x)),
-    ];
+fn assert_allocations(prepare: fn(Tensor) -> Tensor, ops: &[Op], each: usize) {
+    const CALLS: usize = 400;
     let device = own_device();
     // On the caller, through the mailbox, and held for fusion.
     for side in [4, 64, LARGE.isqrt()] {
@@ -60,14 +65,14 @@ fn assert_allocations(prepare: fn(Tensor) -> Tensor, each: usize) {
             let count = || {
                 device.synchronize().unwrap();
                 let before = ALLOCATIONS.get();
-                (0..OPS).for_each(|_| drop(op(&x)));
+                (0..CALLS).for_each(|_| drop(op(&x)));
                 ALLOCATIONS.get() - before
             };
             // The first round fills the pool, and the queue grows by doubling.
             let count = count().min(count());
             assert!(
-                count <= each * OPS + 16,
-                "{OPS} of `{name}` on side {side} allocate {count} times"
+                count <= each * CALLS + 16,
+                "{CALLS} of `{name}` on side {side} allocate {count} times"
             );
         }
     }

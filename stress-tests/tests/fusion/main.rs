@@ -9,7 +9,6 @@ mod memory;
 
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
-
 use std::time::{Duration, Instant};
 
 use cantus::prelude::*;
