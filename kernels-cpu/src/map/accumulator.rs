@@ -26,9 +26,10 @@ pub struct Accumulator<'a> {
 }
 
 impl<'a> Accumulator<'a> {
-    /// `None` if the plan has other steps or operands, or the processor no wide vectors.
+    /// `None` if the plan has other steps or operands, the tensors no whole block, or the processor no
+    /// wide vectors.
     pub fn new(plan: &Plan, inputs: &'a [Strided], outputs: &'a [Strided]) -> Option<Self> {
-        if simd::instructions() == Instructions::Portable {
+        if outputs[0].len() < BLOCK || simd::instructions() == Instructions::Portable {
             return None;
         }
         let mut homes = SmallVec::from_slice(&plan.homes);

@@ -69,6 +69,13 @@ impl Product {
         Self { c: self.c.with_cols(range.clone()), b: self.b.with_cols(range), ..self }
     }
 
+    /// These terms of each sum. All but the first add to what is there.
+    #[cfg(target_arch = "x86_64")]
+    pub fn with_inner(self, range: Range<usize>) -> Self {
+        let adds = self.adds || range.start > 0;
+        Self { a: self.a.with_cols(range.clone()), b: self.b.with_rows(range), adds, ..self }
+    }
+
     /// # Safety
     /// The three are live, not empty, of `dtype`, and fit each other. `c` has dense rows, and is the
     /// caller's alone.

@@ -40,17 +40,15 @@ pub unsafe fn suits(Product { a, b, .. }: Product) -> bool {
 
 /// # Safety
 /// That of [`Product::run`], for `f32`.
-pub unsafe fn run(Product { c, a, b, adds }: Product) {
+pub unsafe fn run(product: Product) {
     with_workspace(DEPTH * size_of::<Row>(), |workspace| {
-        for cols in pieces(0..c.cols, WIDTH) {
-            for inner in pieces(0..a.cols, DEPTH) {
-                let (a, b) = (a.with_cols(inner.clone()), b.with_rows(inner.clone()));
-                let part =
-                    Product { c, a, b, adds: adds || inner.start > 0 }.with_cols(cols.clone());
+        for cols in pieces(0..product.c.cols, WIDTH) {
+            for inner in pieces(0..product.a.cols, DEPTH) {
+                let part = product.with_cols(cols.clone()).with_inner(inner);
                 // SAFETY: these are parts of the caller's matrices, and the workspace has that many rows.
                 widest::<f32, _>(
                     #[inline(always)]
-                    || unsafe { block(part, workspace.slice_mut(b.rows)) },
+                    || unsafe { block(part, workspace.slice_mut(part.b.rows)) },
                 );
             }
         }

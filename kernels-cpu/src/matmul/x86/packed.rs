@@ -37,7 +37,7 @@ pub unsafe fn run<V: Vector>(
     share: Option<Share>,
     done: &mut dyn FnMut(Matrix),
 ) -> bool {
-    let Product { c, a, b, adds } = product;
+    let Product { c, a, b, .. } = product;
     let even = |len: usize, most: usize| len.div_ceil(len.div_ceil(most));
     let all_panels = c.cols.div_ceil(V::WIDTH);
     let is_whole = is_one_block::<V>(b);
@@ -70,12 +70,8 @@ pub unsafe fn run<V: Vector>(
                     true => Some((inner.end..a.cols.min(inner.end + depth), cols.clone())),
                     false => columns.peek().map(|cols| (0..depth, cols)),
                 };
-                let next = next.map(|(inner, cols)| {
-                    (a.with_cols(inner.clone()), b.with_rows(inner).with_cols(cols))
-                });
-                let (a, b) = (a.with_cols(inner.clone()), b.with_rows(inner.clone()));
-                let block =
-                    Product { c, a, b, adds: adds || inner.start > 0 }.with_cols(cols.clone());
+                let next = next.map(|(inner, cols)| product.with_cols(cols).with_inner(inner));
+                let block = product.with_cols(cols.clone()).with_inner(inner);
                 let mut bands = Claims::new(c.rows, HEIGHT, BAND / HEIGHT, of_rows);
                 if bands.peek().is_some() {
                     // SAFETY: here and below, these are parts of the caller's matrices and the workspace.
@@ -83,12 +79,12 @@ pub unsafe fn run<V: Vector>(
                 }
                 while let Some(rows) = bands.next() {
                     if let Some(rows) = bands.peek() {
-                        sweeps[0] = Sweep::over(a.with_rows(rows));
-                    } else if let Some((a, _)) = next {
+                        sweeps[0] = Sweep::over(block.a.with_rows(rows));
+                    } else if let Some(Product { a, .. }) = next {
                         sweeps[0] = Sweep::over(a.with_rows(0..a.rows.min(BAND)));
                     }
                     // One band's work fetches a block of `b`, and the last band may be short.
-                    if let Some((_, b)) =
+                    if let Some(Product { b, .. }) =
                         next.filter(|_| rows.start / BAND == (c.rows / BAND).max(1) - 1)
                     {
                         sweeps[1] = Sweep::over(b);
