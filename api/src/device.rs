@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use cantus_runtime::{self as runtime, bail};
 use dashmap::DashMap;
 
+use crate::param::Receipt;
 use crate::{Error, MemoryStats, Result, gpu};
 
 #[derive(PartialEq, Eq, Hash)]
@@ -104,11 +105,12 @@ impl Device {
         Ok(())
     }
 
-    /// Waits for all work queued so far. Fails with the cause of a skipped parameter update that has
-    /// not been reported yet. Other failures stay with their tensors.
+    /// Waits for all work queued so far. Fails with the cause of a skipped parameter update that this
+    /// thread has made on it, unless that has been reported. Other failures stay with their tensors.
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
-        self.0.synchronize()
+        self.0.synchronize()?;
+        Receipt::report_own(self)
     }
 
     /// Waits, without blocking the thread, until the queue has room.

@@ -1,14 +1,23 @@
 //! The source of random bits.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use cantus_runtime::error;
+use cantus_runtime::{ensure, error};
 use parking_lot::Mutex;
 
 use crate::io::{Restore, State, Stateful, values};
 use crate::{Device, Result, Tensor};
 
 static GLOBAL: LazyLock<Generator> = LazyLock::new(|| Generator::new(0));
+
+/// How often the global generator was drawn from outside any checkpoint and any replica.
+static LOOSE_DRAWS: AtomicU64 = AtomicU64::new(0);
+
+/// A count that changes if the global generator makes a draw that no checkpoint could repeat.
+pub(crate) fn loose_draws() -> u64 {
+    LOOSE_DRAWS.load(Ordering::Relaxed)
+}
 
 /// A seed and a count of the draws made from it. Clones share the count.
 ///
@@ -94,9 +103,17 @@ impl Generator {
 
     /// The key and stream of one draw.
     pub(crate) fn reserve(&self) -> Result<[u64; 2]> {
+        ensure!(
+            !cantus_autograd::is_forked_checkpoint(),
+            Autograd,
+            "`checkpoint` cannot repeat a random draw in a carried scope; draw outside the scope's `run`"
+        );
         cantus_autograd::remember(|| {
             if let Some(reserved) = crate::parallel::draws::reserve(self) {
                 return reserved;
+            }
+            if self.is(&GLOBAL) && !cantus_autograd::is_in_checkpoint() {
+                LOOSE_DRAWS.fetch_add(1, Ordering::Relaxed);
             }
             let mut state = self.0.lock();
             let reserved = *state;

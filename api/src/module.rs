@@ -72,12 +72,12 @@ pub trait Module {
         Self: Clone,
     {
         let mut copy = self.clone();
-        serve("deep_copy", &[], || replace(&mut copy, |param| param.like(&param.tensor())))?;
+        serve("deep_copy", &[], || substitute(&mut copy, |param| param.like(&param.tensor())))?;
         Ok(copy)
     }
 
-    /// Moves its parameters and buffers to `device`. Those that move are new cells, so make the
-    /// optimizer afterwards. It waits for the copies, and on `Err` the module is as it was.
+    /// Moves its parameters and buffers to `device`. Those that move are new cells, and an optimizer of
+    /// the old ones fails at its next step. It waits for the copies, and on `Err` the module is as it was.
     #[track_caller]
     fn move_to(&mut self, device: &Device) -> Result<()> {
         let moved = |param: &Param| {
@@ -131,14 +131,29 @@ fn distinct(module: &(impl Module + ?Sized), wanted: fn(&Param) -> bool) -> Vec<
     found
 }
 
-/// Swaps each parameter for its `successor`, keeping ties. On `Err` the module is as it was.
+/// [`substitute`], where the new cells are the same parameters, so that an optimizer of the old ones must
+/// not go on as if they were unused.
 pub(crate) fn replace(
     module: &mut (impl Module + ?Sized),
     successor: impl Fn(&Param) -> Result<Param>,
 ) -> Result<()> {
+    substitute(module, |param| {
+        let successor = successor(param)?;
+        if successor.id() != param.id() {
+            param.pass_to(&successor);
+        }
+        Ok(successor)
+    })
+}
+
+/// Swaps each parameter for what `new` gives, keeping ties. On `Err` the module is as it was.
+pub(crate) fn substitute(
+    module: &mut (impl Module + ?Sized),
+    new: impl Fn(&Param) -> Result<Param>,
+) -> Result<()> {
     let mut cells = HashMap::new();
     for (_, param) in distinct(module, |_| true) {
-        cells.insert(param.id(), successor(&param)?);
+        cells.insert(param.id(), new(&param)?);
     }
     module.visit_mut(&mut |param| {
         if let Some(cell) = cells.get(&param.id()) {

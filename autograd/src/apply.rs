@@ -94,6 +94,7 @@ fn reverse(level: &Level, primitive: Primitive, inputs: Values) -> Result<Value>
         })
         .unzip();
     if !Scope::records(level) {
+        edges.iter().flatten().for_each(|input| input.strays.report_if_wanted());
         return apply(primitive, inputs);
     }
     let needs = rules::needs(&primitive, &edges);

@@ -65,7 +65,17 @@ impl Pass {
         let leads_to_leaf = self.only.as_deref().map(|only| ancestors_of(only, order));
         let is_wanted =
             |node: &Node| leads_to_leaf.as_ref().is_none_or(|set| set.contains(&key(node)));
+        self.pull(order, roots, is_wanted, found).map(drop)
+    }
 
+    /// Sends cotangents to the nodes that are wanted. Returns those that reach a node outside `order`.
+    pub(crate) fn pull(
+        &self,
+        order: &[&Node],
+        roots: Vec<(&Node, Value)>,
+        is_wanted: impl Fn(&Node) -> bool,
+        found: &mut dyn FnMut(LeafId, Value) -> Result<()>,
+    ) -> Result<FxHashMap<*const Node, Sum>> {
         let mut sums: FxHashMap<*const Node, Sum> = FxHashMap::default();
         for (root, cotangent) in roots {
             if is_wanted(root) {
@@ -121,11 +131,11 @@ impl Pass {
             })?;
             gradient.map_or(Ok(()), |(id, gradient)| found(id, gradient))?;
         }
-        Ok(())
+        Ok(sums)
     }
 }
 
-fn key(node: &Node) -> *const Node {
+pub(crate) fn key(node: &Node) -> *const Node {
     node
 }
 
@@ -145,7 +155,7 @@ fn ancestors_of(leaves: &[LeafId], order: &[&Node]) -> FxHashSet<*const Node> {
 /// The cotangents that have reached a node. Those of slices are placed together, since padding each
 /// to the full shape would make a loop over rows quadratic.
 #[derive(Default)]
-struct Sum {
+pub(crate) struct Sum {
     whole: Option<Value>,
     windows: Vec<View>,
     parts: Vec<Value>,
@@ -178,7 +188,7 @@ impl Sum {
         Ok(())
     }
 
-    fn total(mut self, spec: &Spec) -> Result<Value> {
+    pub fn total(mut self, spec: &Spec) -> Result<Value> {
         if !self.parts.is_empty() {
             self.place_parts(spec)?;
         }

@@ -40,6 +40,16 @@ pub(crate) struct Replay {
 pub(crate) enum Frame {
     Recording(Arc<Recording>),
     Replay(Arc<Replay>),
+    /// Code that a checkpointed function has handed to other threads, and that runs in no fixed order.
+    Fork {
+        is_replay: bool,
+    },
+}
+
+impl Frame {
+    pub fn is_replay(&self) -> bool {
+        matches!(self, Self::Replay(_) | Self::Fork { is_replay: true })
+    }
 }
 
 /// A node's claim on values that a replay will make.
@@ -74,7 +84,17 @@ pub fn checkpoint<T>(
 
 /// Whether a checkpoint is being recomputed. State must not be updated a second time then.
 pub fn is_replaying() -> bool {
-    Scope::inspect(|scope| matches!(scope.frames.first(), Some(Frame::Replay(_))))
+    Scope::inspect(|scope| scope.frames.first().is_some_and(Frame::is_replay))
+}
+
+/// Whether this code is part of a checkpointed function.
+pub fn is_in_checkpoint() -> bool {
+    Scope::inspect(|scope| !scope.frames.is_empty())
+}
+
+/// Whether a checkpoint will run this code again without being able to [`remember`] for it.
+pub fn is_forked_checkpoint() -> bool {
+    Scope::inspect(|scope| matches!(scope.frames.first(), Some(Frame::Fork { .. })))
 }
 
 /// The result of `make`; or, when a checkpoint is recomputed, what it was the first time.
@@ -82,7 +102,7 @@ pub fn remember<T: Any + Clone + Send + Sync>(make: impl FnOnce() -> T) -> Resul
     let frames = Scope::inspect(|scope| scope.frames.clone());
     let value = match frames.first() {
         None => return Ok(make()),
-        Some(Frame::Recording(_)) => make(),
+        Some(Frame::Recording(_) | Frame::Fork { .. }) => make(),
         Some(Frame::Replay(replay)) => {
             let position = replay.memories_used.fetch_add(1, Ordering::Relaxed);
             let memories = replay.recording.memories.lock();

@@ -28,7 +28,7 @@ pub trait Custom: Send + Sync {
 
 /// Runs one of an op's rules. They must agree on dtypes, wherever each is called, so none is autocast.
 pub(crate) fn run_rule<T>(rule: impl FnOnce() -> T) -> T {
-    Call::suspend(|| Scope::current().autocasting(None).run(rule))
+    Call::suspend(|| Scope::without_autocast(rule))
 }
 
 pub(crate) fn run(op: &dyn Custom, inputs: &[Value]) -> Result<Value> {

@@ -22,6 +22,7 @@ pub fn fused(op: Fused, inputs: &[Value]) -> Result<Option<Value>> {
     let output = Value::from(output);
     let edges: Edges = inputs.iter().map(|input| input.node().cloned()).collect();
     if edges.iter().all(Option::is_none) || !Scope::records(&Level::BASE) {
+        edges.iter().flatten().for_each(|input| input.strays.report_if_wanted());
         return Ok(Some(output));
     }
     let saved = Saved { residuals: Some(residuals), ..Saved::default() };

@@ -7,9 +7,9 @@
 //! [`apply`]: crate::apply
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
-use cantus_runtime::{Result, bail};
+use cantus_runtime::{Result, bail, ensure};
 
 use crate::value::Trace;
 use crate::{Leaf, LeafId, Node, Scope, Value};
@@ -34,6 +34,8 @@ struct State {
     /// Above zero while the transform runs, or a checkpoint made inside it is recomputed.
     open: AtomicUsize,
     batch: Option<(usize, Randomness)>,
+    /// Whether it has met a read of one of its parameters that it did not see.
+    has_stray: AtomicBool,
 }
 
 /// The identity of a running transform.
@@ -119,6 +121,12 @@ impl Level {
         self.batching().map_or(1, |(size, _)| size)
     }
 
+    pub(crate) fn note_stray(&self) {
+        if let Some(state) = &self.0 {
+            state.has_stray.store(true, Ordering::Relaxed);
+        }
+    }
+
     /// Keeps the level open until the guard is dropped.
     pub(crate) fn hold_open(&self) -> Open {
         if let Some(state) = &self.0 {
@@ -129,13 +137,22 @@ impl Level {
 
     fn run<T>(batch: Option<(usize, Randomness)>, body: impl FnOnce(&Self) -> T) -> T {
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        let level = Self(Some(Arc::new(State { id, open: AtomicUsize::new(0), batch })));
+        let (open, has_stray) = Default::default();
+        let level = Self(Some(Arc::new(State { id, open, batch, has_stray })));
         let _open = level.hold_open();
         Scope::current().with_level(level.clone()).run(|| body(&level))
     }
 
     /// Peels this level, and first whatever inner transforms have left on a value that escaped them.
     fn leave(&self, mut value: Value) -> Result<(Value, Option<Trace>)> {
+        let is_stray = value.base_node().is_some_and(|node| node.strays.contains(self))
+            || self.0.as_ref().is_some_and(|state| state.has_stray.load(Ordering::Relaxed));
+        ensure!(
+            !is_stray,
+            Autograd,
+            "the function read a parameter on another thread, where the transform cannot follow it; take \
+             `transform::Scope::current()` inside the function, and `run` that thread's work in it"
+        );
         while let Some(tracer) = value.tracer().filter(|tracer| tracer.level.id() > self.id()) {
             if matches!(tracer.trace, Trace::Batched) {
                 return escaped_batch();

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::checkpoint::{self, Deferred};
+use crate::stray::{Strays, Watchers};
 use crate::value::Trace;
 use crate::{Collective, Level, Primitive, Spec, Value};
 
@@ -72,6 +73,7 @@ pub struct Node {
     spec: Spec,
     /// Whether its last two axes are stored by columns. Its gradient is then made the same way.
     pub(crate) by_columns: bool,
+    pub(crate) strays: Strays,
     call: Call,
 }
 
@@ -79,7 +81,7 @@ impl Node {
     pub(crate) fn record(
         level: &Level,
         primitive: Primitive,
-        edges: Edges,
+        mut edges: Edges,
         saved: Saved,
         output: &Value,
     ) -> Arc<Self> {
@@ -91,6 +93,7 @@ impl Node {
         Arc::new(Self {
             call: Call::current_or(primitive.name()),
             source: Source::Applied(primitive),
+            strays: Self::inherit_strays(&mut edges),
             edges,
             store: Mutex::new(store),
             spec: output.spec(),
@@ -102,11 +105,25 @@ impl Node {
     pub(crate) fn linear(
         name: &'static str,
         source: Source,
-        edges: Edges,
+        mut edges: Edges,
         spec: Spec,
     ) -> Arc<Self> {
         let (store, call) = (Mutex::new(Store::Nothing), Call::current_or(name));
-        Arc::new(Self { source, edges, store, spec, by_columns: false, call })
+        let strays = Self::inherit_strays(&mut edges);
+        Arc::new(Self { source, edges, store, spec, by_columns: false, strays, call })
+    }
+
+    /// The marks of all inputs. The node of a marked read gives way to that of its leaf.
+    #[inline]
+    fn inherit_strays(edges: &mut Edges) -> Strays {
+        let mut strays = Strays::default();
+        for input in edges.iter_mut().flatten().filter(|input| !input.strays.is_empty()) {
+            strays.merge(&input.strays);
+            if let (Source::Leaf(_), [Some(leaf)]) = (&input.source, &input.edges[..]) {
+                *input = leaf.clone();
+            }
+        }
+        strays
     }
 
     /// The shape, dtype and device of its value.
@@ -203,10 +220,10 @@ impl Drop for Node {
 }
 
 /// An identity that gradients are reported under. A parameter keeps one while its value changes.
-#[derive(Clone)]
 pub struct Leaf {
     id: LeafId,
     node: Arc<Node>,
+    watchers: Watchers,
 }
 
 impl Leaf {
@@ -214,15 +231,20 @@ impl Leaf {
     pub fn new(spec: Spec) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = LeafId(NEXT.fetch_add(1, Ordering::Relaxed));
-        let node = Node {
+        let node = Arc::new(Self::node_of(id, spec));
+        Self { id, node, watchers: Watchers::default() }
+    }
+
+    fn node_of(id: LeafId, spec: Spec) -> Node {
+        Node {
             source: Source::Leaf(id),
             edges: Edges::new(),
             store: Mutex::new(Store::Nothing),
             spec,
             by_columns: false,
+            strays: Strays::default(),
             call: Call::current_or("leaf"),
-        };
-        Self { id, node: Arc::new(node) }
+        }
     }
 
     /// Its identity.
@@ -237,6 +259,17 @@ impl Leaf {
 
     /// `array`, followed by plain `backward` as this leaf.
     pub fn track(&self, array: Array) -> Value {
-        Value::from(array).traced(&Level::BASE, Trace::Reverse(self.node.clone()))
+        let (mut node, strays) = (self.node.clone(), self.watchers.strays());
+        if !strays.is_empty() {
+            let mut read = Self::node_of(self.id, node.spec.clone());
+            (read.edges, read.strays) = (Edges::from_iter([Some(node)]), strays);
+            node = Arc::new(read);
+        }
+        Value::from(array).traced(&Level::BASE, Trace::Reverse(node))
+    }
+
+    /// Makes the transform of `level` fail if it meets a value that is [tracked](Self::track) from now on.
+    pub fn watch(&self, level: &Level) {
+        self.watchers.add(level);
     }
 }

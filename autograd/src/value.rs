@@ -142,7 +142,10 @@ impl Value {
         let Some(Tracer { level, inner, trace }) = self.tracer().cloned() else { return self };
         let inner = inner.without_paused();
         match trace {
-            Trace::Reverse(_) if !Scope::records(&level) => inner,
+            Trace::Reverse(node) if !Scope::records(&level) => {
+                node.strays.report_if_wanted();
+                inner
+            }
             Trace::Forward(tangent) => {
                 inner.traced(&level, Trace::Forward(tangent.without_paused()))
             }
@@ -159,12 +162,33 @@ impl Value {
         }
     }
 
+    /// How it was computed, for plain `backward`.
+    pub fn base_node(&self) -> Option<&Arc<Node>> {
+        let tracer = self.tracer()?;
+        match &tracer.trace {
+            Trace::Reverse(node) if tracer.level.is_base() => Some(node),
+            _ => tracer.inner.base_node(),
+        }
+    }
+
     /// Whether a transform, rather than plain `backward`, follows it.
     pub fn is_transformed(&self) -> bool {
         self.tracer().is_some_and(|tracer| {
             let follows = tracer.level.is_open() || matches!(tracer.trace, Trace::Batched);
             !tracer.level.is_base() && (follows || tracer.inner.is_transformed())
         })
+    }
+
+    /// Fails if a `vmap` batches it that a draw on this thread would know nothing of.
+    pub fn check_may_draw(&self) -> Result<()> {
+        let Some(Tracer { level, inner, trace }) = self.tracer() else { return Ok(()) };
+        ensure!(
+            !matches!(trace, Trace::Batched) || !level.is_open() || Scope::runs(level),
+            Autograd,
+            "this random op is on another thread than its `vmap`; take `transform::Scope::current()` \
+             inside the function, and `run` that thread's work in it"
+        );
+        inner.check_may_draw()
     }
 
     #[inline]

@@ -1,11 +1,28 @@
 //! Runs the user's kernel. It stays on the actor and is not counted against the cores, because it may
 //! block or start threads of its own.
 
-use cantus_runtime::Result;
+use std::cell::OnceCell;
+
 use cantus_runtime::op::Kernel;
+use cantus_runtime::{Result, become_actor, error};
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::copy;
 use crate::strided::{Strided, Word};
+
+/// Makes the calling actor a worker of a rayon pool of its own, which then serves its kernels'
+/// parallel iterators. The workers of the global pool may all be waiting for those kernels.
+pub fn join_own_pool() -> Result<()> {
+    thread_local!(static POOL: OnceCell<Result<ThreadPool>> = const { OnceCell::new() });
+    let start = || {
+        // A second thread runs what a kernel spawns and then waits for.
+        let builder = ThreadPoolBuilder::new().num_threads(crate::threads().max(2));
+        let builder = builder.use_current_thread().thread_name(|i| format!("cantus kernel {i}"));
+        let pool = builder.start_handler(|_| become_actor()).build();
+        pool.map_err(|cause| error!(Kernel, "cannot start the threads of a kernel: {cause}"))
+    };
+    POOL.with(|pool| pool.get_or_init(start).as_ref().map(drop).map_err(Clone::clone))
+}
 
 pub fn run(kernel: &Kernel, inputs: &[Strided], output: Strided) -> Result<()> {
     copy::fill(Word::default().source(), output);

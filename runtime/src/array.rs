@@ -128,6 +128,11 @@ impl Array {
         waiting::finish_if_synchronous(&self.slot);
     }
 
+    /// Whether both are views of one result.
+    pub fn shares_storage_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.slot, &other.slot)
+    }
+
     /// Where its elements lie.
     #[inline]
     pub fn layout(&self) -> &Layout {

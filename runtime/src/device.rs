@@ -8,12 +8,11 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 
 use crate::chain::{Chain, Held};
-use crate::commit::Skipped;
 use crate::executor::Executor;
 use crate::job::{Job, Task};
 use crate::meta::Meta;
 use crate::op::Fused;
-use crate::sched::{Hold, Job as _, Mailbox, Promise, block_on, run_actor};
+use crate::sched::{Hold, Job as _, Mailbox, Promise, run_actor};
 use crate::{
     Allocator, Array, Arrays, Backend, Call, Load, Memory, Offer, Op, Result, SharedKernel, probe,
     registry, waiting,
@@ -56,7 +55,6 @@ struct Shared {
     offer: OnceLock<Box<Offer>>,
     tuning: OnceLock<Tuning>,
     hold: Hold<Held>,
-    skipped: Skipped,
     running: AtomicBool,
 }
 
@@ -91,7 +89,6 @@ impl Device {
             offer: OnceLock::new(),
             tuning: OnceLock::new(),
             hold: Hold::new(),
-            skipped: Skipped::default(),
             running: AtomicBool::new(true),
         })));
         registry::register(device);
@@ -151,21 +148,14 @@ impl Device {
 
     /// Blocks until its queue has room, if an op on this thread would.
     pub fn wait_for_room(self) {
-        if waiting::may_wait_for_room() && self.0.mailbox.load().ops >= RUN_AHEAD.ops {
-            block_on(|waker| self.0.mailbox.poll_room(false, waker));
+        if waiting::may_wait_for_room() {
+            self.0.mailbox.wait_for_room();
         }
     }
 
-    /// Waits for all work queued so far. Fails if the device is lost, or with the cause of a skipped
-    /// commit that nobody has been told of.
+    /// Waits for all work queued so far. Fails if the device is lost.
     #[track_caller]
     pub fn synchronize(self) -> Result<()> {
-        self.wait_until_idle()?;
-        self.0.skipped.take_unreported().map_or(Ok(()), Err)
-    }
-
-    #[track_caller]
-    pub(crate) fn wait_until_idle(self) -> Result<()> {
         waiting::check_may_wait()?;
         let (promise, done) = Promise::new();
         self.post(Job::new(Task::Barrier(promise), Arrays::new(), Call::current_or("synchronize")));
@@ -193,10 +183,6 @@ impl Device {
 
     pub(crate) fn host_allocator(self) -> &'static Allocator {
         self.0.staging.as_ref().unwrap_or(&self.0.allocator)
-    }
-
-    pub(crate) fn skipped(self) -> &'static Skipped {
-        &self.0.skipped
     }
 
     #[inline]

@@ -128,7 +128,9 @@ impl Error {
         self
     }
 
-    pub(crate) fn has_cause_of(&self, other: &Self) -> bool {
+    /// Whether both come from one failure, whatever has been added to them since.
+    #[doc(hidden)]
+    pub fn has_cause_of(&self, other: &Self) -> bool {
         self.0.serial == other.0.serial
     }
 

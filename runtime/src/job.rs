@@ -47,6 +47,8 @@ pub(crate) enum Task {
     Prepare(Prepare),
     Apply(Apply),
     Barrier(BufferPromise),
+    /// What is left of a job that nobody wants: the bytes that it was posted with.
+    Cancelled(usize),
 }
 
 pub(crate) struct Job {
@@ -59,6 +61,44 @@ impl Job {
     #[inline]
     pub fn new(task: Task, inputs: Arrays, call: Call) -> Self {
         Self { task, inputs, call }
+    }
+
+    /// Whether it has nothing to give but tensors, and all handles to those are gone.
+    pub fn is_unread(&self) -> bool {
+        match &self.task {
+            Task::Compute(_, output)
+            | Task::Adopt(_, output)
+            | Task::Upload(output)
+            | Task::Download(output)
+            | Task::Lend(output)
+            | Task::Fetch(output)
+            | Task::Renew(output) => output.promise.is_unread(),
+            Task::Fused(launch) => launch.outputs.iter().all(|output| output.promise.is_unread()),
+            Task::Chain(chain) => chain.is_unread(),
+            Task::Prepare(_) | Task::Apply(_) | Task::Barrier(_) | Task::Cancelled(_) => false,
+        }
+    }
+
+    /// Roughly its time on a CPU, in cheap ops on one element.
+    pub fn cost(&self) -> usize {
+        /// A product's kernel does about this many multiplications in the time of one such op.
+        const PRODUCT_SPEED: usize = 16;
+        let length =
+            |at: usize, axis: usize| self.inputs[at].shape().iter().nth_back(axis).copied();
+        let read = self.inputs.iter().map(|input| input.layout().len());
+        let read = read.fold(0, usize::saturating_add);
+        let product = |size: usize, terms: usize| size.saturating_mul(terms) / PRODUCT_SPEED;
+        read.max(match &self.task {
+            Task::Compute(Op::Custom(_), _) => usize::MAX,
+            Task::Compute(Op::Matmul, output) => {
+                product(output.layout.len(), length(0, 0).unwrap_or(0))
+            }
+            Task::Compute(Op::Conv(_), output) => {
+                product(output.layout.len(), length(0, 2).unwrap_or(0))
+            }
+            Task::Compute(_, output) => output.layout.len(),
+            _ => 0,
+        })
     }
 }
 
@@ -77,6 +117,7 @@ impl sched::Job for Job {
             | Task::Upload(output)
             | Task::Download(output)
             | Task::Fetch(output) => output.bytes().min(1 << 30),
+            Task::Cancelled(bytes) => *bytes,
             _ => 0,
         }
     }
@@ -109,6 +150,7 @@ impl sched::Job for Job {
                 states.into_iter().chain([verdict]).for_each(fail);
             }
             Task::Barrier(promise) => fail(promise),
+            Task::Cancelled(_) => {}
         }
     }
 }

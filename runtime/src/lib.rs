@@ -48,9 +48,9 @@ pub use layout::{Layout, MAX_ELEMENTS, MAX_PARTS, MAX_RANK, Shape, Strides, chec
 pub use memory::{Allocator, Buffer, host_vec};
 pub use op::Op;
 pub use read::{Data, Reading, failed_reading};
-pub use registry::note_new_library;
+pub use registry::{before_exit, note_new_library};
 pub use scalar::Scalar;
 pub use sched::{Load, Memory, MemoryStats};
 pub use tiny::SharedKernel;
 pub use view::{Span, View};
-pub use waiting::{may_wait_for_room, report_if_synchronous, without_blocking};
+pub use waiting::{become_actor, may_wait_for_room, report_if_synchronous, without_blocking};

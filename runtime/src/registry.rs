@@ -1,5 +1,6 @@
 //! All devices of the process: stopping them at exit, and freeing their caches under pressure.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -7,10 +8,18 @@ use parking_lot::Mutex;
 
 use crate::Device;
 
-/// How long exit waits for kernels that are already running.
+/// How long exit waits for the last commits, and then for kernels that are already running.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
 
 static DEVICES: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+
+static BEFORE_EXIT: OnceLock<fn(Instant)> = OnceLock::new();
+
+/// Has exit call `hook` while the devices still run, with the time by which it must return. Only the
+/// first call counts.
+pub fn before_exit(hook: fn(Instant)) {
+    BEFORE_EXIT.get_or_init(|| hook);
+}
 
 pub(crate) fn register(device: Device) {
     let mut devices = DEVICES.lock();
@@ -42,6 +51,9 @@ extern "C" fn stop_all() {
         return;
     }
     crate::collective::leave_at_exit();
+    if let Some(hook) = BEFORE_EXIT.get() {
+        hook(Instant::now() + EXIT_GRACE);
+    }
     let devices = devices();
     devices.iter().for_each(|device| device.stop());
     let start = Instant::now();

@@ -25,7 +25,8 @@ static DEBUGGING: LazyLock<bool> =
 /// Relaxed: it changes only while no op is under way.
 static SYNCHRONOUS: LazyLock<AtomicBool> = LazyLock::new(|| AtomicBool::new(*DEBUGGING));
 
-pub(crate) fn become_actor() {
+/// Marks this thread as one that runs kernels, and so may never wait for a tensor or for room.
+pub fn become_actor() {
     ON_ACTOR.set(true);
 }
 

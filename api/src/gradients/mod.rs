@@ -2,7 +2,7 @@
 
 mod size;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::AddAssign;
 
 use cantus_autograd::LeafId;
@@ -67,6 +67,8 @@ pub struct Gradients {
     finite: Option<Tensor>,
     /// Whether they are sums over several processes, which then take a step together or not at all.
     pub(crate) spans_ranks: bool,
+    /// Then, the leaves outside the wrapped module that still have only this rank's part of a gradient.
+    partial: BTreeSet<LeafId>,
 }
 
 impl Gradients {
@@ -99,6 +101,7 @@ impl Gradients {
     pub fn insert(&mut self, leaf: &impl HasGrad, gradient: Tensor) -> Result<Option<Tensor>> {
         op("insert", [], |[]| {
             let id = leaf.grad_id()?.0;
+            self.partial.remove(&id);
             self.edits.entry(id).and_modify(|count| *count += 1);
             Ok(self.by_leaf.insert(id, gradient))
         })
@@ -166,10 +169,33 @@ impl Gradients {
         self.repeats.extend((id != first).then_some((id, first)));
     }
 
+    /// Notes that the replicas' gradients are sums over all ranks, and so that the others are not.
+    pub(crate) fn mark_summed_over_ranks(&mut self) {
+        self.spans_ranks = true;
+        self.partial =
+            self.by_leaf.keys().filter(|id| !self.edits.contains_key(id)).copied().collect();
+    }
+
+    /// Fails if a step on this gradient would differ between the ranks, without anybody's having asked.
+    pub(crate) fn check_whole(&self, param: &Param) -> Result<()> {
+        ensure!(
+            !self.partial.contains(&param.id()),
+            Argument,
+            "{param:?} is outside the wrapped module, so each rank has only its own part of the gradient; \
+             move it into the module, or `insert` the gradient that this rank should step on"
+        );
+        Ok(())
+    }
+
     /// Whether each parameter's replicas are all among `updated` and were edited alike, or none is there.
     pub(crate) fn keeps_replicas_alike(&self, updated: &HashSet<LeafId>) -> bool {
         let treatment = |id| updated.contains(id).then(|| self.edits_of(id));
         self.repeats.iter().all(|(id, first)| treatment(id) == treatment(first))
+    }
+
+    /// Whether this gradient is a sum over replicas that all of them still have.
+    pub(crate) fn is_shared(&self, id: LeafId) -> bool {
+        self.edits.get(&id) == Some(&0)
     }
 
     /// A gradient that is no sum over replicas counts as one edit when it is added to such a sum.
@@ -196,6 +222,7 @@ impl AddAssign for Gradients {
         let summed = self.edits.keys().chain(other.edits.keys());
         self.edits = summed.map(|id| (*id, self.edits_of(id) + other.edits_of(id))).collect();
         self.repeats.extend(other.repeats);
+        self.partial.extend(other.partial);
         self.spans_ranks |= other.spans_ranks;
         self.finite = match (self.finite.take(), other.finite) {
             (Some(own), Some(other)) => {
@@ -215,7 +242,8 @@ impl AddAssign for Gradients {
 impl Tree for Gradients {
     fn map_tensors(&self, f: &mut dyn FnMut(&Tensor) -> Tensor) -> Self {
         let by_leaf = self.by_leaf.iter().map(|(&id, gradient)| (id, f(gradient))).collect();
-        let (repeats, edits) = (self.repeats.clone(), self.edits.clone());
-        Self { by_leaf, repeats, edits, finite: self.finite.clone(), ..*self }
+        let edits = self.edits.iter().map(|(&id, count)| (id, count + 1)).collect();
+        let (repeats, partial) = (self.repeats.clone(), self.partial.clone());
+        Self { by_leaf, repeats, edits, partial, finite: self.finite.clone(), ..*self }
     }
 }

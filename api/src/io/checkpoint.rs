@@ -10,7 +10,7 @@ use cantus_runtime::{bail, ensure, error};
 use serde_json::json;
 
 use super::failure::{reading, system};
-use super::files::{saving, settle};
+use super::files::{saving, settle_all};
 use super::matching::{Matching, Stored};
 use super::safetensors::{Contents, Metadata, tag};
 use super::{Archive, State, Stateful, atomic, state_of};
@@ -72,7 +72,7 @@ impl<'a> Checkpoint<'a> {
         saving(path.as_ref(), || {
             let parts = json!(self.kinds()?).to_string();
             let tensors = self.tensors()?;
-            settle(&tensors)?;
+            settle_all(&tensors)?;
             let contents = Contents::new(&tensors);
             let header = |checksum: &str| {
                 let version = VERSION.to_string();

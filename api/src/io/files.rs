@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use cantus_runtime::{bail, ensure};
+use cantus_runtime::{Array, bail, ensure};
 
 use super::failure::{of_tensor, reading, writing};
 use super::safetensors::{Contents, Metadata};
 use super::{Archive, State, atomic, npy, npz, shards};
+use crate::param::Receipt;
 use crate::tensor::serve;
 use crate::{Device, Result, Tensor};
 
@@ -110,7 +111,7 @@ pub fn save_with(path: impl AsRef<Path>, tensors: &State, options: Saving) -> Re
             Argument,
             "NumPy could not read safetensors under this name; use `save_npy` or `save_npz`"
         );
-        settle(tensors)?;
+        settle_all(tensors)?;
         let Saving { metadata, shard_size } = &options;
         match shard_size {
             Some(limit) => shards::write(path, tensors, metadata, *limit),
@@ -124,7 +125,7 @@ pub fn save_with(path: impl AsRef<Path>, tensors: &State, options: Saving) -> Re
 #[track_caller]
 pub fn save_npy(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
     saving(path.as_ref(), || {
-        tensor.device()?.synchronize()?;
+        settle([tensor])?;
         atomic::replace(path.as_ref(), |sink| npy::write(sink, tensor))
     })
 }
@@ -144,7 +145,7 @@ pub fn save_npz_compressed(path: impl AsRef<Path>, tensors: &State) -> Result<()
 #[track_caller]
 fn save_zip(path: &Path, tensors: &State, compressed: bool) -> Result<()> {
     saving(path, || {
-        settle(tensors)?;
+        settle_all(tensors)?;
         atomic::replace(path, |sink| npz::write(sink, tensors, compressed))
     })
 }
@@ -155,14 +156,21 @@ pub(super) fn saving(path: &Path, body: impl FnOnce() -> Result<()>) -> Result<(
     serve("save", &[], || writing(path, body))
 }
 
-/// Waits for the devices of `tensors`, which is what brings a skipped update to light.
-pub(super) fn settle(tensors: &State) -> Result<()> {
+/// [`settle`], with the name of a tensor that has failed.
+pub(super) fn settle_all(tensors: &State) -> Result<()> {
+    tensors
+        .iter()
+        .try_for_each(|(name, tensor)| tensor.valid().map(drop).map_err(of_tensor(name)))?;
+    settle(tensors.values())
+}
+
+/// Waits for the devices of `tensors`, and reports a skipped update of the parameters that they hold.
+fn settle<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
+    let array = |tensor: &Tensor| Ok(tensor.valid()?.value().storage().clone());
+    let arrays = tensors.into_iter().map(array).collect::<Result<Vec<_>>>()?;
     let mut seen = HashSet::new();
-    for (name, tensor) in tensors {
-        let device = tensor.device().map_err(of_tensor(name))?;
-        if seen.insert(device.to_string()) {
-            device.synchronize()?;
-        }
+    for device in arrays.iter().map(Array::device).filter(|device| seen.insert(device.name())) {
+        device.synchronize()?;
     }
-    Ok(())
+    Receipt::report_saved(&arrays)
 }

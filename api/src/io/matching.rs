@@ -159,10 +159,7 @@ impl<'a> Matching<'a> {
 
     /// Reads the values, sets all cells or none, and waits for the outcome.
     pub fn commit(self) -> Result<()> {
-        // A verdict is reported only once, perhaps to another thread. This flag shares the fate of the
-        // other cells, and tells it to anybody.
-        let (cpu, mut changes) = (Device::cpu(0), Vec::new());
-        let done = Param::buffer(Tensor::new(false, &cpu))?;
+        let mut changes = Vec::new();
         for cell in &self.found {
             let value = self.value_of(cell, &cell.first().device())?;
             for replica in &cell.replicas {
@@ -170,11 +167,7 @@ impl<'a> Matching<'a> {
                     .push(replica.replacement(&value.to(&replica.device()).cast(replica.dtype()))?);
             }
         }
-        changes.push(done.replacement(&Tensor::new(true, &cpu))?);
-        Param::commit(changes, None)?.report()?;
-        let done = Tensor::of(done.array().into()).item()?;
-        ensure!(done, Device, "the parameters could not be updated; `synchronize` was told why");
-        Ok(())
+        Param::commit_and_wait(changes)
     }
 
     /// Reads the values into new cells on `device`, which take the places of all cells of `module`.

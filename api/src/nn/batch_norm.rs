@@ -11,7 +11,7 @@ use crate::{DType, Forward, Module, Param, Result, Tensor};
 /// Normalises each channel of `[batch, channels, ..]`, with any number of further axes.
 ///
 /// Training uses the batch's statistics and updates the running ones, which evaluation uses. A batch
-/// that has failed leaves them as they were.
+/// that has failed, or that would make one of them infinite or NaN, leaves them all as they were.
 ///
 /// ```
 /// # use cantus::prelude::*;
@@ -112,7 +112,8 @@ impl Forward for BatchNorm {
             drop(old);
             let mut updates = vec![(mean, &new[0]), (variance, &new[1])];
             updates.extend(count.iter().map(|(cell, count)| (*cell, count)));
-            Param::update_all(&updates)?;
+            let finite = new[0].isfinite().logical_and(&new[1].isfinite()).all(..);
+            Param::update_all_if(&finite, &updates)?;
             Ok(y)
         })
     }

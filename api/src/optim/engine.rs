@@ -4,15 +4,14 @@ use std::collections::hash_map::Entry::{Occupied, Vacant};
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use cantus_runtime::collective::Ranks;
-use cantus_runtime::{Verdict, ensure};
+use cantus_runtime::{Verdict, bail, ensure};
 
 use super::entry::{Entry, count_step};
+use super::replicas::gradient_of_each;
 use super::rule::{Rule, Settings, check_size};
+use crate::param::{Receipt, UPDATES_AHEAD};
 use crate::tensor::serve;
 use crate::{Device, Gradients, Param, Result};
-
-/// How many steps may be queued before the verdict of the first is awaited.
-pub(super) const STEPS_AHEAD: usize = 2;
 
 type Edit<R> = Box<dyn Fn(&mut Settings<R>) + Send + Sync>;
 
@@ -32,8 +31,8 @@ pub(super) struct Engine<R> {
     pub factor: f64,
     /// Why the groups are wrong, which a builder cannot return.
     misgrouped: Option<String>,
-    /// The verdicts of the last calls of `step`; `None` for one that queued nothing.
-    pending: VecDeque<Option<Verdict>>,
+    /// The last calls of `step`; `None` for one that queued nothing.
+    pending: VecDeque<Option<Receipt>>,
 }
 
 impl<R: Rule> Engine<R> {
@@ -46,7 +45,7 @@ impl<R: Rule> Engine<R> {
             lr,
             factor: 1.0,
             misgrouped: None,
-            pending: VecDeque::from(vec![None; STEPS_AHEAD]),
+            pending: VecDeque::from(vec![None; UPDATES_AHEAD]),
         }
     }
 
@@ -103,22 +102,46 @@ impl<R: Rule> Engine<R> {
         let earlier = self.pending.pop_front().flatten();
         let mut refusal = None;
         let queued = serve("step", &[], || {
-            earlier.map_or(Ok(()), |verdict| verdict.report())?;
+            if let Some(earlier) = earlier {
+                earlier.report()?;
+                // A step that reports does nothing, so all ranks must report, even one that knows.
+                if earlier.verdict().spans_ranks() {
+                    earlier.verdict().wait()?;
+                }
+            }
             // The other ranks may have queued their part, and wait to hear of this one.
             self.queue(gradients).inspect_err(|cause| {
                 refusal = gradients.spans_ranks.then(|| Verdict::refuse(cause, Device::cpu(0).0));
             })
         });
-        self.pending.push_back(queued.as_ref().ok().cloned().or(refusal.flatten()));
+        let refusal = refusal.flatten().map(Receipt::already_reported);
+        self.pending.push_back(queued.as_ref().ok().cloned().or(refusal));
         queued.map(drop)
     }
 
-    /// Waits for the steps that are under way, and drops their failures.
+    /// Waits for the steps that are under way, so that no later step fails for one of them.
     pub(super) fn forget_pending(&mut self) {
-        self.pending.iter_mut().filter_map(Option::take).for_each(|verdict| drop(verdict.report()));
+        self.pending.iter_mut().filter_map(Option::take).for_each(|step| step.abandon());
     }
 
-    fn queue(&mut self, gradients: &Gradients) -> Result<Verdict> {
+    /// Fails if a parameter lacks a gradient because a move or a cast has put another in its place.
+    fn check_none_is_replaced(&self, gradients: &Gradients) -> Result<()> {
+        let params = || self.entries.iter().map(|entry| &entry.param);
+        for old in params().filter(|param| gradients.get(param).is_none()) {
+            let is_untrained = |new: &Param| params().all(|own| own.id() != new.id());
+            let mut used = old.successors().into_iter().filter(|new| gradients.get(new).is_some());
+            if let Some(new) = used.find(is_untrained) {
+                bail!(
+                    Argument,
+                    "the optimizer has {old:?}, which was moved, cast or loaded into {new:?} since; make \
+                     the optimizer afterwards, and `prepare` it with the old one's `state` to go on"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn queue(&mut self, gradients: &Gradients) -> Result<Receipt> {
         self.check_groups()?;
         let rates = self.rates();
         let settings: Vec<_> = (0..rates.len()).map(|group| self.settings(group)).collect();
@@ -127,6 +150,7 @@ impl<R: Rule> Engine<R> {
             check_size("weight decay", settings.weight_decay)?;
             settings.rule.check()?;
         }
+        self.check_none_is_replaced(gradients)?;
         let trained = self.entries.iter().map(|entry| &entry.param).filter(|p| p.is_trainable());
         let all_frozen = !self.entries.is_empty() && trained.clone().next().is_none();
         let updated: HashSet<_> =
@@ -143,7 +167,9 @@ impl<R: Rule> Engine<R> {
             Argument,
             "none of the optimizer's parameters has a gradient; was the model copied or moved since?"
         );
-        let stepping = |entry: &Entry| updated.contains(&entry.param.id());
+        let updated = gradient_of_each(&self.entries, &updated, gradients)?;
+        let stepping = |entry: &Entry| updated.contains_key(&entry.param.id());
+        Param::take_turn(self.entries.iter().filter(|e| stepping(e)).map(|entry| &entry.param))?;
         let counts = count_step(&mut self.entries, stepping)?;
         // Updates that share a program stay together, so that a back end can launch them as one.
         let (mut places, mut runs) = (HashMap::new(), Vec::new());
@@ -157,15 +183,22 @@ impl<R: Rule> Engine<R> {
                     *unknown.insert(runs.len() - 1)
                 }
             };
-            let ((lowered, changes), gradient) = (&mut runs[place], gradients.wrt(&entry.param));
-            changes.push(entry.change(&gradient, lowered)?);
+            let (lowered, changes) = &mut runs[place];
+            changes.push(entry.change(&updated[&entry.param.id()], lowered)?);
         }
         let changes = runs.into_iter().flat_map(|(_, changes)| changes).chain(counts).collect();
-        let commit = || Param::commit(changes, gradients.finite());
-        let verdict =
+        let commit = || Param::commit_and_file(changes, gradients.finite());
+        let receipt =
             if gradients.spans_ranks { Ranks::commit_together(commit) } else { commit() }?;
-        let stepped = self.entries.iter_mut().filter(|entry| stepping(entry));
-        stepped.for_each(|entry| entry.note_step(&verdict));
-        Ok(verdict)
+        let mut written = Vec::new();
+        for entry in self.entries.iter_mut().filter(|entry| stepping(entry)) {
+            entry.note_step(receipt.verdict());
+            match gradients.is_shared(entry.param.id()) {
+                true => entry.param.note_shared_step(),
+                false => written.push(&entry.param),
+            }
+        }
+        Param::note_write(written.into_iter());
+        Ok(receipt)
     }
 }

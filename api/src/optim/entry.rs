@@ -51,8 +51,8 @@ impl Entry {
             Allocation::Proven => return,
             Allocation::OnTrial(earlier) => match earlier.outcome() {
                 None => return,
-                Some(true) => Allocation::Proven,
-                Some(false) => Allocation::OnTrial(verdict.clone()),
+                Some(Ok(())) => Allocation::Proven,
+                Some(Err(_)) => Allocation::OnTrial(verdict.clone()),
             },
             Allocation::Unknown => Allocation::OnTrial(verdict.clone()),
         };

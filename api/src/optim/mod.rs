@@ -3,12 +3,14 @@
 //!
 //! A step is all or nothing, across devices too. If one of its gradients fails (a bad label, say, or no
 //! memory), parameters and state stay as they were. The cause is returned once: by the step after the
-//! next, or sooner by [`Device::synchronize`](crate::Device::synchronize). So a step does not wait for
-//! its own work, but does block until the one before the last has finished.
+//! next, or sooner by a save of those parameters or by this thread's
+//! [`Device::synchronize`](crate::Device::synchronize). If none of those comes, it is printed at exit. So a
+//! step does not wait for its own work, but does block until the one before the last has finished.
 
 mod adam;
 mod engine;
 mod entry;
+mod replicas;
 mod rmsprop;
 mod rule;
 mod scaler;

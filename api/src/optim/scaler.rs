@@ -6,10 +6,9 @@ use std::fmt;
 use cantus_runtime::op::{Binding, Expr, ScalarOp};
 use cantus_runtime::{Verdict, bail, ensure};
 
-use super::engine::STEPS_AHEAD;
 use crate::io::saved::Saved;
 use crate::io::{Restore, State, Stateful};
-use crate::param::Change;
+use crate::param::{Change, UPDATES_AHEAD};
 use crate::tensor::{composed, serve};
 use crate::{DType, Device, Gradients, Param, Result, Tensor};
 
@@ -120,9 +119,9 @@ impl LossScaler {
             };
             self.pending.push_back(self.commit(&self.cells, finite)?);
             self.finite = None;
-            if self.pending.len() > STEPS_AHEAD {
-                // The optimizer has reported these gradients' failure, and once is enough.
-                drop(self.pending.pop_front().map(|verdict| verdict.report()));
+            if self.pending.len() > UPDATES_AHEAD {
+                // These gradients' failure is the optimizer's to report.
+                drop(self.pending.pop_front().map(|verdict| verdict.wait()));
             }
             Ok(())
         })

@@ -3,8 +3,7 @@
 //! While they run, a generator stands still. Each replica draws with a key made of that state and its
 //! own number, and counts for itself. Afterwards the generator moves on by one draw.
 
-use std::cell::RefCell;
-
+use super::Replica;
 use crate::Generator;
 use crate::generator::split_mix;
 
@@ -17,32 +16,12 @@ pub(super) struct Lane {
     private: Vec<Generator>,
 }
 
-thread_local! {
-    static LANE: RefCell<Option<Lane>> = const { RefCell::new(None) };
-}
-
 impl Lane {
     /// `number` counts the replicas of all ranks.
     pub fn new(number: usize) -> Self {
         // Made here, or the first replica to ask for it would count it as its own.
         Generator::global();
         Self { number: number as u64, draws: 0, used: Vec::new(), private: Vec::new() }
-    }
-
-    /// Runs `body`, which draws in `lane` if there is one.
-    pub fn run<T>(lane: &mut Option<Self>, body: impl FnOnce() -> T) -> T {
-        struct Swap<'a>(&'a mut Option<Lane>);
-        impl Drop for Swap<'_> {
-            fn drop(&mut self) {
-                *self.0 = LANE.replace(self.0.take());
-            }
-        }
-        if lane.is_none() {
-            return body();
-        }
-        *lane = LANE.replace(lane.take());
-        let _back = Swap(lane);
-        body()
     }
 
     /// Moves on the generators that `lanes` have used, and `also`.
@@ -84,5 +63,5 @@ pub(crate) fn note_new(generator: &Generator) {
 }
 
 fn with_lane<T>(body: impl FnOnce(&mut Lane) -> Option<T>) -> Option<T> {
-    LANE.try_with(|lane| body(lane.borrow_mut().as_mut()?)).ok().flatten()
+    body(Replica::current()?.lane.lock().as_mut()?)
 }

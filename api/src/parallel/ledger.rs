@@ -49,6 +49,13 @@ impl Ledger {
         Ok(place.map(|(_, at)| at))
     }
 
+    /// Adds the gradients of another ledger of the same replicas.
+    pub fn absorb(&mut self, other: Self) -> Result<()> {
+        let own = other.params.iter().flatten().zip(other.gradients.into_iter().flatten());
+        let found = own.filter_map(|(param, gradient)| Some((param.id(), gradient?)));
+        found.chain(other.others).try_for_each(|(id, part)| self.add(id, part).map(drop))
+    }
+
     /// Multiplies every gradient by `factor`, a single number on any device.
     pub fn rescale(&mut self, factor: &Tensor) -> Result<()> {
         let mut copies = HashMap::new();
@@ -78,9 +85,15 @@ impl Ledger {
         order.iter().rev().filter_map(|node| self.places.get(&node.leaf()?).copied()).collect()
     }
 
-    /// [`Plan::arrivals`](super::plan::Plan::arrivals), if the last pass goes through `order`.
-    pub fn arrivals(&self, order: &[&Node]) -> Vec<usize> {
-        let is_there = |at: usize| self.gradients.iter().any(|row| row[at].is_some());
+    /// [`Plan::arrivals`](super::plan::Plan::arrivals), if the last pass goes through `order`, and
+    /// `others` are absorbed before it.
+    pub fn arrivals<'a>(
+        &'a self,
+        order: &[&Node],
+        others: impl Iterator<Item = &'a Self>,
+    ) -> Vec<usize> {
+        let rows: Vec<_> = others.chain([self]).flat_map(|ledger| &ledger.gradients).collect();
+        let is_there = |at: usize| rows.iter().any(|row| row[at].is_some());
         let mut arrivals = Vec::from_iter((0..self.params[0].len()).map(|at| is_there(at).into()));
         let mut found = vec![0; self.params.len()];
         for (replica, at) in self.expected(order) {

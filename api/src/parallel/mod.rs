@@ -12,16 +12,22 @@
 //! # Ok::<(), cantus::Error>(())
 //! ```
 
+mod agreement;
 mod buckets;
 mod collectives;
 pub(crate) mod draws;
 mod ledger;
+mod means;
 mod plan;
+mod replica;
 mod replicas;
 mod shares;
 mod step;
 mod world;
 
+pub(crate) use agreement::{are_comparable, is_same};
 pub use collectives::{all_gather, all_reduce, broadcast, reduce_scatter};
+pub(crate) use means::class_mean;
+pub(crate) use replica::Replica;
 pub use replicas::DataParallel;
 pub use world::World;

@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use cantus_runtime::ensure;
 
 use super::World;
+use super::means::Label;
 use crate::{DType, Param, Result};
 
 pub(super) struct Plan {
@@ -13,22 +14,40 @@ pub(super) struct Plan {
     /// For each parameter, how many gradients a replica finds up to and including this one, at most.
     /// Zero if it gets none.
     pub arrivals: Vec<usize>,
+    /// The positions of the parameters that a rank has written by itself.
+    pub written: Vec<usize>,
+    /// The mean class losses of each rank.
+    pub means: Vec<Vec<Label>>,
 }
 
 impl Plan {
     /// The plan of all ranks, from this one's. If one has failed, all do.
     pub fn agree(own: Result<Self>, world: World, signature: &str) -> Result<Self> {
-        let encode = |Self { examples, loss_dtype, arrivals }| {
+        let params = own.as_ref().map_or(0, |own| own.arrivals.len());
+        let encode = |Self { examples, loss_dtype, arrivals, written, means }| {
             let dtype = DType::ALL.iter().position(|&dtype| dtype == loss_dtype).unwrap_or(0);
-            [examples, dtype].into_iter().chain(arrivals).map(|word| word as u64).collect()
+            let written = (0..params).map(|at| written.binary_search(&at).is_ok().into());
+            let words = [examples, dtype].into_iter().chain(arrivals).chain(written);
+            words
+                .map(|word| word as u64)
+                .chain(means.iter().flatten().flat_map(Label::encode))
+                .collect()
         };
         let notes = world.share("DataParallel::backward", signature, own.map(encode))?;
         let column = |at: usize| notes.iter().map(move |note| note[at] as usize);
         let examples = column(0).sum();
         ensure!(examples > 0, Shape, "the batch is empty");
         let dtype = column(0).zip(column(1)).find(|&(examples, _)| examples > 0);
-        let arrivals = (2..notes[0].len()).map(|at| column(at).max().unwrap_or(0)).collect();
-        Ok(Self { examples, loss_dtype: DType::ALL[dtype.map_or(0, |(_, at)| at)], arrivals })
+        let labels = |note: &Vec<u64>| {
+            note[2 + 2 * params..].as_chunks().0.iter().map(Label::decode).collect()
+        };
+        Ok(Self {
+            examples,
+            loss_dtype: DType::ALL[dtype.map_or(0, |(_, at)| at)],
+            arrivals: (0..params).map(|at| column(2 + at).max().unwrap_or(0)).collect(),
+            written: (0..params).filter(|at| column(2 + params + at).any(|is| is > 0)).collect(),
+            means: notes.iter().map(labels).collect(),
+        })
     }
 
     /// The parameters that get gradients, in buckets of about `bytes`, in the order of their arrival.

@@ -3,13 +3,16 @@
 use std::fmt;
 
 use cantus_runtime::ensure;
+use parking_lot::Mutex;
 
 use super::World;
+use super::agreement::Agreement;
 use super::buckets::Team;
 use super::plan::signature;
-use super::shares::Shares;
+use super::shares::{Purpose, Shares};
 use super::step::Step;
-use crate::module::replace;
+use crate::module::substitute;
+use crate::param::Change;
 use crate::tensor::serve;
 use crate::transform::{Outcome, no_grad};
 use crate::{Device, Gradients, Module, Param, Result, Tensor};
@@ -17,7 +20,8 @@ use crate::{Device, Gradients, Module, Param, Result, Tensor};
 /// Trains one model on several devices, and on every rank of the [`World`].
 ///
 /// Every replica gets the same summed gradients and its own optimizer state, so replicas on devices of
-/// one kind stay bit-identical. A step changes all of them or none.
+/// one kind stay bit-identical. A step changes all of them or none. What is set or loaded on some replicas
+/// is copied to the others by the next pass, which fails if they were given different values.
 ///
 /// ```
 /// # use cantus::prelude::*;
@@ -42,6 +46,7 @@ pub struct DataParallel<M> {
     pub(super) first_replica: usize,
     pub(super) bucket_bytes: usize,
     pub(super) micro_batch: Option<usize>,
+    pub(super) agreement: Mutex<Agreement>,
 }
 
 impl<M: Module + Sync> DataParallel<M> {
@@ -60,25 +65,27 @@ impl<M: Module + Sync> DataParallel<M> {
                 module.move_to(&devices[0])?;
                 let mut modules = vec![module.clone(); devices.len()];
                 for (copy, device) in modules.iter_mut().zip(devices).skip(1) {
-                    replace(copy, |param| param.replica_on(device))?;
+                    substitute(copy, |param| param.replica_on(device))?;
                 }
                 Ok(modules)
             };
             let modules = replicate();
             let count = modules.as_ref().map(|_| vec![devices.len() as u64]).map_err(Clone::clone);
             let counts = world.share(NAME, &signature(&state(&module)), count)?;
-            let model = Self {
+            let mut model = Self {
                 modules: modules?,
                 devices: devices.to_vec(),
                 world,
                 first_replica: counts[..world.rank()].iter().map(|count| count[0] as usize).sum(),
                 bucket_bytes: 25 << 20,
                 micro_batch: None,
+                agreement: Mutex::default(),
             };
             if let Some(ranks) = world.0 {
                 ranks.connect(NAME, devices[0].0)?;
                 model.start_from_first_rank()?;
             }
+            model.agreement = Mutex::new(Agreement::of(&model.modules));
             Ok(model)
         })
     }
@@ -108,8 +115,8 @@ impl<M: Module + Sync> DataParallel<M> {
         Self { bucket_bytes: bytes, ..self }
     }
 
-    /// The replica on the first device, for evaluating. Freezing one of its parameters freezes it on
-    /// all replicas, but [`Param::set`] changes this replica alone.
+    /// The replica on the first device, for evaluating. What is frozen, set or loaded here holds for
+    /// all replicas from the next pass on.
     pub fn module(&self) -> &M {
         &self.modules[0]
     }
@@ -130,7 +137,8 @@ impl<M: Module + Sync> DataParallel<M> {
     ) -> Tensor {
         let run = |module: &M, share: [&Tensor; N]| or_failed(run(module, share));
         let all = || {
-            let (mut shares, mut pieces) = (Shares::new(self, batch, false)?, Vec::new());
+            self.restore_agreement()?;
+            let (shares, mut pieces) = (Shares::new(self, batch, Purpose::Inference)?, Vec::new());
             ensure!(shares.examples > 0, Shape, "the batch is empty");
             for round in 0..shares.rounds {
                 pieces.extend(shares.run(round, &run)?);
@@ -147,8 +155,12 @@ impl<M: Module + Sync> DataParallel<M> {
     ///
     /// `loss` gets a replica and its share of the first axis of `batch`, on a thread for each replica,
     /// and must return the mean over those examples. The shares' losses are weighted by their sizes, so
-    /// the batch need not divide evenly, and may have fewer examples than there are devices. If examples
-    /// count unequally, as with ignored labels or class weights, use
+    /// the batch need not divide evenly, and may have fewer examples than there are devices.
+    ///
+    /// The mean of a [`cross_entropy`](Tensor::cross_entropy) or [`nll_loss`](Tensor::nll_loss) is weighted
+    /// by its labels instead, so ignored labels and class weights count as on one device. It may be scaled,
+    /// and added to other terms. If it is used in another way while the shares' labels weigh unequally,
+    /// the loss fails. For that, and for a weighted mean of your own, use
     /// [`backward_weighted`](Self::backward_weighted).
     ///
     /// `loss` may return a `Result`. An `Err` counts as a failed tensor does: every rank returns it.
@@ -162,7 +174,7 @@ impl<M: Module + Sync> DataParallel<M> {
     ) -> Result<(Tensor, Gradients)> {
         // A failed batch must not return before the other ranks have been told.
         serve("DataParallel::backward", &[], || {
-            Step::new(self, false)
+            Step::new(self, Purpose::MeanLoss)
                 .run(batch, |module, share| (or_failed(loss(module, share)), None))
         })
     }
@@ -188,7 +200,7 @@ impl<M: Module + Sync> DataParallel<M> {
         loss: impl Fn(&M, [&Tensor; N]) -> O + Sync,
     ) -> Result<(Tensor, Gradients)> {
         serve("DataParallel::backward_weighted", &[], || {
-            Step::new(self, true).run(batch, |module, share| {
+            Step::new(self, Purpose::WeightedLoss).run(batch, |module, share| {
                 match loss(module, share).into_result() {
                     Ok([sum, weight]) => (sum, Some(weight)),
                     Err(error) => (Tensor::failed(error), None),
@@ -211,12 +223,20 @@ impl<M: Module + Sync> DataParallel<M> {
         Ok(())
     }
 
+    fn is_alone(&self) -> bool {
+        self.modules.len() == 1 && self.world.size() == 1
+    }
+
+    pub(super) fn restore_agreement(&self) -> Result<()> {
+        if self.is_alone() { Ok(()) } else { self.agreement.lock().restore(&self.modules) }
+    }
+
     pub(super) fn share_buffers(&self, team: &Team<'_>) -> Result<()> {
-        if self.modules.len() == 1 && self.world.size() == 1 {
+        if self.is_alone() {
             return Ok(());
         }
         let buffers: Vec<Vec<Param>> = self.modules.iter().map(buffers).collect();
-        self.set_like_first(team, &buffers)
+        Param::commit_and_file(self.copies_of_first(team, &buffers)?, None).map(drop)
     }
 
     /// One tensor at a time, so that no second copy of the model is needed.
@@ -225,20 +245,18 @@ impl<M: Module + Sync> DataParallel<M> {
         let all: Vec<Vec<Param>> = self.modules.iter().map(state).collect();
         for at in 0..all[0].len() {
             let replicas = Vec::from_iter(all.iter().map(|params| vec![params[at].clone()]));
-            let copies = self.set_like_first(&team, &replicas);
-            let arrived =
-                copies.and_then(|()| self.devices.iter().try_for_each(Device::synchronize));
+            let arrived = self.copies_of_first(&team, &replicas).and_then(Param::commit_and_wait);
             self.world.share("DataParallel::new", "", arrived.map(|()| Vec::new()))?;
         }
         Ok(())
     }
 
-    /// Gives each replica's `params` the values of the first rank's first replica.
-    fn set_like_first(&self, team: &Team<'_>, params: &[Vec<Param>]) -> Result<()> {
+    /// The changes that give each replica's `params` the values of the first rank's first replica.
+    fn copies_of_first(&self, team: &Team<'_>, params: &[Vec<Param>]) -> Result<Vec<Change>> {
         let skipped = usize::from(self.world.rank() == 0);
         let copies = team.copies_of_first(&params[0])?.into_iter().skip(skipped);
-        let copies: Vec<Tensor> = copies.flatten().flatten().map(Tensor::of).collect();
-        Param::update_all(&Vec::from_iter(params[skipped..].iter().flatten().zip(&copies)))
+        let pairs = params[skipped..].iter().flatten().zip(copies.flatten().flatten());
+        pairs.map(|(param, copy)| param.replacement(&Tensor::of(copy))).collect()
     }
 }
 

@@ -5,13 +5,15 @@
 
 use std::ops::Range;
 use std::panic::resume_unwind;
+use std::sync::Arc;
 use std::thread;
 
-use cantus_autograd::Scope;
+use cantus_autograd::{Scope, is_in_checkpoint};
 use cantus_runtime::{Call, bail, ensure, error, may_wait_for_room};
 
-use super::DataParallel;
 use super::draws::Lane;
+use super::means::Mean;
+use super::{DataParallel, Replica};
 use crate::{Generator, Result, Tensor};
 
 /// As much as a main thread has, since the same code may run on either.
@@ -22,6 +24,17 @@ pub(super) struct Piece<T> {
     pub replica: usize,
     pub examples: usize,
     pub output: T,
+    pub means: Vec<Mean>,
+}
+
+/// What the user's code is run for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Inference,
+    /// It gives the mean over its examples.
+    MeanLoss,
+    /// It gives a sum and its weight.
+    WeightedLoss,
 }
 
 /// A batch on the replicas' devices. In each round, each replica runs one micro-batch.
@@ -29,7 +42,7 @@ pub(super) struct Shares<'a, M, const N: usize> {
     model: &'a DataParallel<M>,
     /// The length and tensors of each replica that has any.
     shares: Vec<(usize, [Tensor; N])>,
-    lanes: Vec<Option<Lane>>,
+    replicas: Vec<Arc<Replica>>,
     /// Whether the global generator moves on even if nothing is drawn.
     always_advances: bool,
     pub examples: usize,
@@ -44,7 +57,7 @@ fn part(len: usize, count: usize, position: usize) -> Range<usize> {
 
 impl<'a, M: Sync, const N: usize> Shares<'a, M, N> {
     /// In training, ranks that have no examples must keep their generators level with the others'.
-    pub fn new(model: &'a DataParallel<M>, batch: [&Tensor; N], training: bool) -> Result<Self> {
+    pub fn new(model: &'a DataParallel<M>, batch: [&Tensor; N], purpose: Purpose) -> Result<Self> {
         let Some(first) = batch.first() else {
             bail!(Argument, "a batch needs at least one tensor")
         };
@@ -62,39 +75,47 @@ impl<'a, M: Sync, const N: usize> Shares<'a, M, N> {
             (rows.len(), batch.map(|tensor| tensor.narrow(0, rows.start, rows.len()).to(device)))
         };
         let is_alone = count == 1 && model.world.size() == 1;
-        let lane = |position| (!is_alone).then(|| Lane::new(model.first_replica + position));
-        let longest = examples.div_ceil(count);
         ensure!(model.micro_batch != Some(0), Argument, "a micro-batch needs at least one example");
+        let longest = examples.div_ceil(count);
+        let rounds = model.micro_batch.map_or(1, |size| longest.div_ceil(size).max(1));
+        let weighs_means = purpose == Purpose::MeanLoss
+            && (!is_alone || rounds > 1)
+            && model.devices.iter().all(|device| device.0.has_data());
+        let replica = |position| {
+            let lane = (!is_alone).then(|| Lane::new(model.first_replica + position));
+            Replica::new(lane, weighs_means)
+        };
         Ok(Self {
             model,
             shares: model.devices.iter().enumerate().take(examples).map(share).collect(),
-            lanes: (0..count).map(lane).collect(),
-            always_advances: training && !is_alone,
+            replicas: (0..count).map(replica).collect(),
+            always_advances: purpose != Purpose::Inference && !is_alone,
             examples,
-            rounds: model.micro_batch.map_or(1, |size| longest.div_ceil(size).max(1)),
+            rounds,
         })
     }
 
     /// What `run` gives for each micro-batch of this round.
     pub fn run<T: Send>(
-        &mut self,
+        &self,
         round: usize,
         run: &(impl Fn(&M, [&Tensor; N]) -> T + Sync),
     ) -> Result<Vec<Piece<T>>> {
         let (modules, rounds, scope) = (&self.model.modules, self.rounds, &Scope::current());
-        let shares = self.shares.iter().zip(&mut self.lanes).enumerate();
-        let mut jobs = shares.filter_map(|(replica, ((len, tensors), lane))| {
+        let shares = self.shares.iter().zip(&self.replicas).enumerate();
+        let mut jobs = shares.filter_map(|(replica, ((len, tensors), own))| {
             let rows = part(*len, rounds, round);
             let tensors = tensors.each_ref().map(|x| x.narrow(0, rows.start, rows.len()));
             (!rows.is_empty()).then_some(move || {
                 let user = || Call::suspend(|| run(&modules[replica], tensors.each_ref()));
-                let output = Lane::run(lane, || scope.clone().run(user));
-                Piece { replica, examples: rows.len(), output }
+                let (output, mut means) = own.run(scope.clone(), user);
+                means.iter_mut().for_each(|mean| mean.locate_labels(&tensors));
+                Piece { replica, examples: rows.len(), output, means }
             })
         });
-        // Under a permit no queue is ever full.
-        if !scope.is_shareable() || !may_wait_for_room() {
-            return Ok(jobs.map(|mut job| job()).collect());
+        // A checkpoint counts ops in their order, and under a permit no queue is ever full.
+        if is_in_checkpoint() || !may_wait_for_room() {
+            return Ok(jobs.map(|job| job()).collect());
         }
         let first = jobs.next();
         thread::scope(|threads| {
@@ -106,13 +127,14 @@ impl<'a, M: Sync, const N: usize> Shares<'a, M, N> {
             let join = |other: thread::ScopedJoinHandle<'_, _>| {
                 other.join().unwrap_or_else(|panic| resume_unwind(panic))
             };
-            Ok(first.map(|mut job| job()).into_iter().chain(others.into_iter().map(join)).collect())
+            Ok(first.map(|job| job()).into_iter().chain(others.into_iter().map(join)).collect())
         })
     }
 }
 
 impl<M, const N: usize> Drop for Shares<'_, M, N> {
     fn drop(&mut self) {
-        Lane::finish(self.lanes.drain(..).flatten(), self.always_advances.then(Generator::global));
+        let lanes = self.replicas.iter().filter_map(|replica| replica.lane.lock().take());
+        Lane::finish(lanes, self.always_advances.then(Generator::global));
     }
 }

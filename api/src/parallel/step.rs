@@ -2,6 +2,7 @@
 //!
 //! The loss is a sum over all examples, divided by their total weight. That is known only after the last
 //! forward pass, so earlier micro-batches divide by an estimate, and their gradients are then corrected.
+//! [`Means`] does the same for the class losses within a loss.
 //!
 //! Ranks make the same collectives whatever happens. An error before the [`Plan`] is returned by all of
 //! them, and one after it becomes failed gradients on all.
@@ -12,8 +13,9 @@ use cantus_runtime::{Array, ensure};
 use super::DataParallel;
 use super::buckets::Team;
 use super::ledger::Ledger;
+use super::means::Means;
 use super::plan::{Plan, signature};
-use super::shares::{Piece, Shares};
+use super::shares::{Piece, Purpose, Shares};
 use crate::{DType, Error, Gradients, Module, Result, Tensor};
 
 /// A mean; or a sum, and the weight of its terms.
@@ -28,7 +30,7 @@ struct Term {
 
 pub(super) struct Step<'a, M> {
     model: &'a DataParallel<M>,
-    is_weighted: bool,
+    purpose: Purpose,
     ledger: Ledger,
     /// Each replica's sums and weights so far, as `f64`.
     sums: Vec<Option<Tensor>>,
@@ -45,16 +47,13 @@ fn add(total: &mut Option<Tensor>, number: Tensor) {
 }
 
 impl<'a, M: Module + Sync> Step<'a, M> {
-    pub fn new(model: &'a DataParallel<M>, is_weighted: bool) -> Self {
+    pub fn new(model: &'a DataParallel<M>, purpose: Purpose) -> Self {
         let (ledger, none) = (Ledger::new(&model.modules), vec![None; model.modules.len()]);
-        Self {
-            model,
-            is_weighted,
-            ledger,
-            sums: none.clone(),
-            weights: none.clone(),
-            constants: none,
-        }
+        Self { model, purpose, ledger, sums: none.clone(), weights: none.clone(), constants: none }
+    }
+
+    fn is_weighted(&self) -> bool {
+        self.purpose == Purpose::WeightedLoss
     }
 
     pub fn run<const N: usize>(
@@ -63,16 +62,18 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         loss: impl Fn(&M, [&Tensor; N]) -> Loss + Sync,
     ) -> Result<(Tensor, Gradients)> {
         let (model, is_alone) = (self.model, self.model.world.size() == 1);
-        let mut estimate = None;
-        let forward = self.all_but_last_pass(batch, loss, &mut estimate);
+        let (mut estimate, mut means) = (None, Means::new(&model.devices[0]));
+        let forward = self.all_but_last_pass(batch, loss, &mut estimate, &mut means);
         let terms = forward.as_ref().map_or(&[][..], |(_, terms)| terms);
         let order = order_of(terms);
         let own = forward.as_ref().map_err(Error::clone).map(|&(examples, _)| Plan {
             examples,
             loss_dtype: terms.first().map_or(DType::F64, |term| term.loss.dtype()),
-            arrivals: self.ledger.arrivals(&order),
+            arrivals: self.ledger.arrivals(&order, means.ledgers()),
+            written: model.agreement.lock().unshared.iter().copied().collect(),
+            means: vec![means.labels.clone()],
         });
-        let weighted = if self.is_weighted { ", weighted" } else { "" };
+        let weighted = if self.is_weighted() { ", weighted" } else { "" };
         let signature =
             if is_alone { String::new() } else { signature(&self.ledger.params[0]) + weighted };
         let plan = Plan::agree(own, model.world, &signature)?;
@@ -83,21 +84,40 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         );
 
         let mut team = Team::new(model.world, &model.devices);
-        let totals = match self.is_weighted {
+        model.agreement.lock().check_among_ranks(
+            (model.world, &team),
+            model.module(),
+            &plan.written,
+        )?;
+        let totals = match self.is_weighted() {
             true => self.total(&team, &self.weights)?,
             false => self.everywhere(plan.examples),
         };
         // Alone, the estimate of a count of examples is exact.
-        if let Some(estimate) = estimate.filter(|_| self.is_weighted || !is_alone) {
+        if let Some(estimate) = estimate.filter(|_| self.is_weighted() || !is_alone) {
             self.ledger.rescale(&(estimate / &totals[0]))?;
         }
-        self.last_pass(terms, &order, &totals, &plan, &mut team)?;
-        let loss = (&self.total(&team, &self.sums)?[0] / &totals[0]).cast(plan.loss_dtype);
+        let corrections =
+            means.settle((model.world, &plan.means), plan.examples, &mut self.ledger)?;
+        let roots = roots(terms, &totals).map(|mut roots| {
+            let more = corrections.roots.iter();
+            roots.extend(
+                more.filter_map(|(mean, extra)| Some((&**mean.base_node()?, extra.clone()))),
+            );
+            roots
+        });
+        self.last_pass(roots, &order, &plan, &mut team)?;
+        let mut loss = &self.total(&team, &self.sums)?[0] / &totals[0];
+        if let Some(correction) = &corrections.loss {
+            loss += correction.to(&model.devices[0]);
+        }
         model.share_buffers(&team)?;
 
         let mut gradients = self.ledger.into_gradients();
-        gradients.spans_ranks = !is_alone;
-        Ok((loss, gradients))
+        if !is_alone {
+            gradients.mark_summed_over_ranks();
+        }
+        Ok((loss.cast(plan.loss_dtype), gradients))
     }
 
     /// Returns the number of examples and the last round's terms. If there were other rounds, their
@@ -107,10 +127,13 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         batch: [&Tensor; N],
         loss: impl Fn(&M, [&Tensor; N]) -> Loss + Sync,
         estimate: &mut Option<Tensor>,
+        means: &mut Means,
     ) -> Result<(usize, Vec<Term>)> {
         self.model.check_replicas(&self.ledger.params)?;
-        let mut shares = Shares::new(self.model, batch, true)?;
-        let (mut terms, mut divisors) = (self.note(shares.run(0, &loss)?)?, Vec::new());
+        self.model.restore_agreement()?;
+        let shares = Shares::new(self.model, batch, self.purpose)?;
+        let mut terms = self.note(shares.run(0, &loss)?, means, [0, shares.rounds])?;
+        let mut divisors = Vec::new();
         for round in 1..shares.rounds {
             if divisors.is_empty() {
                 divisors = self.estimate(shares.examples, shares.rounds);
@@ -118,18 +141,24 @@ impl<'a, M: Module + Sync> Step<'a, M> {
             }
             // Later rounds may need what lies behind the batch, or behind a captured tensor.
             let (pass, roots) = (Pass { retain: true, only: None }, roots(&terms, &divisors)?);
-            pass.run_through(&order_of(&terms), roots, &mut |id, part| {
+            pass.run_through(&means.stop_at_means(order_of(&terms)), roots, &mut |id, part| {
                 self.ledger.add(id, part).map(drop)
             })?;
+            means.pull_apart(&self.model.modules, shares.examples * self.model.world.size())?;
             drop(terms);
-            terms = self.note(shares.run(round, &loss)?)?;
+            terms = self.note(shares.run(round, &loss)?, means, [round, shares.rounds])?;
         }
         Ok((shares.examples, terms))
     }
 
     /// Checks what the user's code gave, and counts it.
-    fn note(&mut self, pieces: Vec<Piece<Loss>>) -> Result<Vec<Term>> {
-        let note = |Piece { replica, examples, output: (loss, weight) }: Piece<Loss>| {
+    fn note(
+        &mut self,
+        pieces: Vec<Piece<Loss>>,
+        all_means: &mut Means,
+        round: [usize; 2],
+    ) -> Result<Vec<Term>> {
+        let note = |Piece { replica, examples, output: (loss, weight), means }: Piece<Loss>| {
             let device = &self.model.devices[replica];
             let number = |x: &Tensor| x.detach().reshape(()).cast(DType::F64).to(device).0;
             let check = || {
@@ -144,6 +173,7 @@ impl<'a, M: Module + Sync> Step<'a, M> {
             };
             let blame = |error: Error| error.prefixed(&format!("the replica on {device}: "));
             let (loss, number, weight) = check().map_err(blame)?;
+            all_means.note(&loss, means, examples, round).map_err(blame)?;
             let factor = if weight.is_some() { 1.0 } else { examples as f64 };
             if !loss.node().is_some_and(|node| self.ledger.is_reached_from(node)) {
                 add(&mut self.constants[replica], Tensor::of(number.clone()));
@@ -160,7 +190,7 @@ impl<'a, M: Module + Sync> Step<'a, M> {
     /// A guess at the total weight, after the first round. It keeps gradients near their final size.
     fn estimate(&self, examples: usize, rounds: usize) -> Vec<Tensor> {
         let (devices, ranks) = (&self.model.devices, self.model.world.size());
-        if !self.is_weighted {
+        if !self.is_weighted() {
             return self.everywhere(examples * ranks);
         }
         let known: Vec<Tensor> = self.weights.iter().flatten().map(|w| w.to(&devices[0])).collect();
@@ -185,9 +215,8 @@ impl<'a, M: Module + Sync> Step<'a, M> {
     /// Queues each bucket's all-reduce as soon as its gradients, and those of earlier buckets, are.
     fn last_pass(
         &mut self,
-        terms: &[Term],
+        roots: Result<Vec<(&Node, Value)>>,
         order: &[&Node],
-        totals: &[Tensor],
         plan: &Plan,
         team: &mut Team<'_>,
     ) -> Result<()> {
@@ -217,8 +246,7 @@ impl<'a, M: Module + Sync> Step<'a, M> {
             }
             Ok(())
         };
-        let outcome = roots(terms, totals)
-            .and_then(|roots| Pass::default().run_through(order, roots, &mut found));
+        let outcome = roots.and_then(|roots| Pass::default().run_through(order, roots, &mut found));
         if self.model.world.size() == 1 {
             outcome.clone()?;
         }

@@ -109,8 +109,9 @@ impl Tensor {
 
     /// Queues your own CPU code, over the packed elements of one or more inputs.
     ///
-    /// It runs on the device's thread, where waiting for a tensor is an error. If it fails or panics,
-    /// the result fails. To differentiate it, call it from a [`CustomOp`]. Under `vmap` it runs once for
+    /// It runs on the device's thread, where waiting for a tensor is an error. It may use rayon, and then
+    /// gets a pool of that device's own. If it fails or panics, the result fails, and if nobody can read
+    /// the result, it may not run at all. To differentiate it, call it from a [`CustomOp`]. Under `vmap` it runs once for
     /// each example. It is CPU code, so with inputs on a GPU it fails.
     ///
     /// ```
@@ -127,6 +128,20 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn kernel(
+        inputs: &[impl AsRef<Self>],
+        shape: impl Ints,
+        dtype: DType,
+        code: impl Fn(&[Elements<'_>], &mut ElementsMut<'_>) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self::serial_kernel(inputs, shape, dtype, move |inputs, output| {
+            cantus_cpu::join_own_pool()?;
+            code(inputs, output)
+        })
+    }
+
+    /// [`kernel`](Self::kernel), for code that uses no rayon and so needs no threads.
+    #[track_caller]
+    pub(crate) fn serial_kernel(
         inputs: &[impl AsRef<Self>],
         shape: impl Ints,
         dtype: DType,

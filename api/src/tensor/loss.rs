@@ -7,6 +7,7 @@ use super::frame::fused_or;
 use super::precision::precise;
 use super::{Valid, composed};
 use crate::options::{Bce, ClassLoss, Huber, Reduction};
+use crate::parallel::class_mean;
 use crate::{Result, Tensor};
 
 fn reduce(losses: Tensor, reduction: Reduction) -> Tensor {
@@ -104,7 +105,7 @@ fn class_loss(
         Some(weight) => counted.if_else(weight.at(counted.if_else(labels, 0)), 0).sum_all(),
         None => counted.sum_all(),
     };
-    Ok(losses.sum_all() / total_weight)
+    class_mean(&losses.sum_all(), &total_weight, target)
 }
 
 macro_rules! defaults {

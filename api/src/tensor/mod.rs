@@ -38,6 +38,7 @@ pub(crate) use contract::contract;
 pub use custom::CustomOp;
 pub(crate) use frame::{composed, op, primitive, serve, several};
 pub(crate) use pointwise::{broadcast_shapes, expand};
+pub(crate) use random::require;
 pub(crate) use valid::Valid;
 
 use crate::args::Int;

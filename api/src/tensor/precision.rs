@@ -28,7 +28,7 @@ pub(super) fn precise(dtype: DType) -> DType {
 
 /// Runs the parts of an op that has chosen its own dtypes.
 pub(super) fn exactly<T>(body: impl FnOnce() -> T) -> T {
-    if Scope::autocast().is_none() { body() } else { Scope::current().autocasting(None).run(body) }
+    Scope::without_autocast(body)
 }
 
 impl Valid<'_> {

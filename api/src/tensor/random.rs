@@ -27,7 +27,11 @@ fn draw(distribution: Distribution, shape: &[i64], creation: &Creation) -> Resul
 }
 
 /// `x`, which fails once it is computed unless all of `holds` is true. Nothing waits.
-fn require(x: &Tensor, holds: &Tensor, otherwise: &'static &'static str) -> Result<Tensor> {
+pub(crate) fn require(
+    x: &Tensor,
+    holds: &Tensor,
+    otherwise: &'static &'static str,
+) -> Result<Tensor> {
     let position = holds.all(..).logical_not().cast(DType::I64).unsqueeze(0);
     let probe = Tensor::full(1, true, &x.device()?);
     let call = Call { meaning: Some(otherwise), ..Call::current_or("require") };
@@ -136,14 +140,20 @@ impl Tensor {
     #[doc = example!([5.0, 6.0].rand_like().floor() => [0.0, 0.0])]
     #[track_caller]
     pub fn rand_like(&self) -> Self {
-        composed("rand_like", [self], |[x]| Ok(Self::rand(x.shape(), x.beside(x.dtype()))))
+        composed("rand_like", [self], |[x]| {
+            x.value().check_may_draw()?;
+            Ok(Self::rand(x.shape(), x.beside(x.dtype())))
+        })
     }
 
     /// [`randn`](Self::randn), with this tensor's shape, dtype and device.
     #[doc = example!([5.0, 6.0].randn_like().isfinite() => [true, true])]
     #[track_caller]
     pub fn randn_like(&self) -> Self {
-        composed("randn_like", [self], |[x]| Ok(Self::randn(x.shape(), x.beside(x.dtype()))))
+        composed("randn_like", [self], |[x]| {
+            x.value().check_may_draw()?;
+            Ok(Self::randn(x.shape(), x.beside(x.dtype())))
+        })
     }
 
     /// Draws `count` different positions of the last axis, whose elements are their weights.
@@ -161,6 +171,7 @@ impl Tensor {
             let (count, classes) = (size_of(count.to_i64())?, x.dim(-1)?);
             let least = if options.replacement { 1 } else { count.max(1) };
             ensure!(least <= classes, Argument, "cannot draw {count} of {classes} classes");
+            x.value().check_may_draw()?;
             let weights = x.to_wide()?.detach().cast(DType::F64);
             let weights = require(
                 &weights,
@@ -210,6 +221,7 @@ impl Tensor {
             if p == 0.0 {
                 return Ok(x.tensor());
             }
+            x.value().check_may_draw()?;
             let kept = Self::rand(x.shape(), (&x.device(), generator)).ge(p);
             Ok(kept.if_else(x, 0) * if p < 1.0 { (1.0 - p).recip() } else { 0.0 })
         })

@@ -33,7 +33,7 @@ pub fn jvp<I: Differentiable, O: Outcome>(
             variable.valid()?.check_differentiable()?;
             duals.push(level.with_tangent(variable.0?, tangent)?);
         }
-        let tree = inputs.run_with(&params, duals, |inputs| run(|| f(inputs)))?;
+        let tree = inputs.run_with(level, &params, duals, |inputs| run(|| f(inputs)))?;
         let (mut values, mut tangents) = (Vec::new(), Vec::new());
         for output in values_of(&tree)? {
             let (value, tangent) = level.split_tangent(output)?;

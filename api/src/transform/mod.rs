@@ -17,6 +17,7 @@ mod batch;
 mod forward;
 mod gradcheck;
 mod jacobian;
+mod recompute;
 mod reverse;
 mod scope;
 mod tree;
@@ -25,8 +26,9 @@ pub use batch::{vmap, vmap_at, vmap_with};
 pub use forward::{hvp, jvp};
 pub use gradcheck::{gradcheck, gradcheck_with};
 pub use jacobian::{hessian, jacobian, jacobian_forward};
+pub use recompute::checkpoint;
 pub use reverse::{Pullback, grad, grad_at, value_and_grad, value_and_grad_at, vjp};
-pub use scope::{autocast, autocast_async, checkpoint, no_grad, no_grad_async};
+pub use scope::{Scope, autocast, autocast_async, no_grad, no_grad_async};
 pub(crate) use tree::tensors_of;
 pub use tree::{Differentiable, Outcome, Tree};
 

@@ -34,7 +34,7 @@ impl Recording {
                 tracked.push(value);
                 leaves.push(leaf);
             }
-            let tree = inputs.run_with(&params, tracked, |inputs| run(|| f(inputs)))?;
+            let tree = inputs.run_with(level, &params, tracked, |inputs| run(|| f(inputs)))?;
             let (mut values, mut outputs) = (Vec::new(), Vec::new());
             for value in values_of(&tree)? {
                 let (value, node) = level.untrack(value)?;

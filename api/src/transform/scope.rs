@@ -1,17 +1,16 @@
-//! Changing what reverse mode records, and the dtype of products, for the length of a closure.
+//! Changing what reverse mode records and the dtype of products for the length of a closure, and carrying
+//! that to other threads.
 
-use std::sync::Arc;
+use std::fmt;
 
-use cantus_autograd::Scope;
+use cantus_autograd::Scope as Settings;
 
-use super::tree::values_of;
-use super::{Outcome, Tree};
 use crate::DType;
 
 /// Runs `f` without recording for reverse mode, which saves the graph's memory.
 ///
-/// It holds for this thread. A transform that starts inside still works, and forward mode is not
-/// affected. A mere `clone` of a tracked tensor is no op, and stays tracked.
+/// It holds for this thread, and a [`Scope`] carries it to others. A transform that starts inside still
+/// works, and forward mode is not affected. A mere `clone` of a tracked tensor is no op, and stays tracked.
 ///
 /// ```
 /// # use cantus::prelude::*;
@@ -19,13 +18,13 @@ use crate::DType;
 /// assert!(!no_grad(|| x.exp()).is_tracked());
 /// ```
 pub fn no_grad<T>(f: impl FnOnce() -> T) -> T {
-    Scope::current().without_grad().run(f)
+    Settings::current().without_grad().run(f)
 }
 
 /// [`no_grad`] for a future. The scope is set each time that it is polled, so other tasks on the same
 /// thread are not affected.
 pub async fn no_grad_async<F: Future>(future: F) -> F::Output {
-    polled_under(Scope::without_grad, future).await
+    polled_under(Settings::without_grad, future).await
 }
 
 /// Runs `f` in mixed precision, with `dtype` as `bf16` or `f16`. Parameters stay `f32`, and so do their
@@ -37,7 +36,8 @@ pub async fn no_grad_async<F: Future>(future: F) -> F::Output {
 /// | Losses, `softmax`, `log_softmax`, layer, RMS and group norm, sums, products, `exp`, `log`, `pow`, `rsqrt` | Return `f32` for half inputs |
 /// | The others, and all inside a [`CustomOp`](crate::CustomOp) | As usual |
 ///
-/// The lists are the same on every device. It holds for this thread, and `backward` need not be inside.
+/// The lists are the same on every device. It holds for this thread, and a [`Scope`] carries it to others.
+/// `backward` need not be inside.
 ///
 /// ```
 /// # use cantus::prelude::*;
@@ -49,7 +49,7 @@ pub async fn no_grad_async<F: Future>(future: F) -> F::Output {
 /// # Ok::<(), cantus::Error>(())
 /// ```
 pub fn autocast<T>(dtype: DType, f: impl FnOnce() -> T) -> T {
-    Scope::current().autocasting(Some(dtype)).run(f)
+    Settings::current().autocasting(Some(dtype)).run(f)
 }
 
 /// [`autocast`] for a future, as [`no_grad_async`] is for [`no_grad`].
@@ -57,42 +57,58 @@ pub async fn autocast_async<F: Future>(dtype: DType, future: F) -> F::Output {
     polled_under(|scope| scope.autocasting(Some(dtype)), future).await
 }
 
-async fn polled_under<F: Future>(change: impl Fn(Scope) -> Scope, future: F) -> F::Output {
-    let mut future = std::pin::pin!(future);
-    std::future::poll_fn(move |context| {
-        change(Scope::current()).run(|| future.as_mut().poll(context))
-    })
-    .await
-}
-
-/// Runs `f`, and runs it again during the reverse pass instead of keeping its intermediate tensors.
+/// What holds for the code on one thread, to be carried to others: [`no_grad`], [`autocast`], the running
+/// transforms, and the replica of a [`DataParallel`](crate::DataParallel) pass.
 ///
-/// The gradients are the same bits, also for parameters and tensors that `f` captures; higher
-/// derivatives may round differently. The second run sees the first one's random draws and parameter
-/// values, and repeats no [`Param::set`]. If it does other work, the reverse pass fails. To capture a
-/// module, clone it: the clone shares its parameters.
+/// A task of rayon starts with none of them, unless it happens to run on the thread that has spawned it.
+/// So to spread the work inside one of them over threads, take the scope there and run each task in it:
 ///
 /// ```
-/// # use cantus::prelude::*;
-/// let cpu = Device::cpu(0);
-/// let layer = nn::Linear::new(4, 4, &cpu)?;
-/// let block = layer.clone();
-/// let y = checkpoint(&Tensor::ones([2, 4], &cpu), move |x| block.forward(x).gelu().dropout(0.1));
-/// assert!(y.sum_all().backward()?.get(&layer.weight).is_some());
+/// # use cantus::{prelude::*, transform::Scope};
+/// let weight = Param::new(Tensor::from(3f32))?;
+/// let gradients = grad_at(&weight, |weight| {
+///     let scope = Scope::current();
+///     std::thread::scope(|threads| {
+///         let other = threads.spawn(|| scope.run(|| weight.tensor().square()));
+///         weight.tensor() + other.join().unwrap()
+///     })
+/// })?;
+/// assert_eq!(gradients.wrt(&weight).item::<f32>()?, 7.0);
 /// # Ok::<(), cantus::Error>(())
 /// ```
 ///
-/// [`Param::set`]: crate::Param::set
-pub fn checkpoint<I, O>(inputs: &I, f: impl Fn(&I) -> O + Send + Sync + 'static) -> O
-where
-    I: Tree + Send + Sync + 'static,
-    O: Outcome,
-{
-    let kept = inputs.map_tensors(&mut Clone::clone);
-    let first = Arc::new(f);
-    let again = first.clone();
-    cantus_autograd::checkpoint(
-        || first(inputs),
-        move || values_of(&again(&kept).into_result()?).map(drop),
-    )
+/// A [`checkpoint`](super::checkpoint) cannot repeat what threads do in no fixed order. In a scope that was taken inside one,
+/// ops keep their intermediate tensors, and a random op fails.
+#[derive(Clone)]
+pub struct Scope(Settings);
+
+impl Scope {
+    /// The scope of the calling code.
+    pub fn current() -> Self {
+        Self(Settings::current().forked())
+    }
+
+    /// Runs `f` in this scope, in place of the thread's own.
+    pub fn run<T>(&self, f: impl FnOnce() -> T) -> T {
+        self.0.clone().run(f)
+    }
+
+    /// [`run`](Self::run) for a future, as [`no_grad_async`] is for [`no_grad`].
+    pub async fn run_async<F: Future>(self, future: F) -> F::Output {
+        polled_under(|_| self.0.clone(), future).await
+    }
+}
+
+impl fmt::Debug for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope").finish_non_exhaustive()
+    }
+}
+
+async fn polled_under<F: Future>(change: impl Fn(Settings) -> Settings, future: F) -> F::Output {
+    let mut future = std::pin::pin!(future);
+    std::future::poll_fn(move |context| {
+        change(Settings::current()).run(|| future.as_mut().poll(context))
+    })
+    .await
 }

@@ -1,6 +1,6 @@
 //! The inputs and outputs that transforms can take apart and put together.
 
-use cantus_autograd::{Scope, Value};
+use cantus_autograd::{Level, Scope, Value};
 
 use crate::{Gradients, Module, Param, Result, Tensor};
 
@@ -67,6 +67,9 @@ pub trait Outcome: sealed::Outcome {
 
     #[doc(hidden)]
     fn into_result(self) -> Result<Self::Tree>;
+
+    #[doc(hidden)]
+    fn tree(&self) -> Option<&Self::Tree>;
 }
 
 impl<T: Tree> sealed::Outcome for T {}
@@ -78,6 +81,10 @@ impl<T: Tree> Outcome for T {
     fn into_result(self) -> Result<T> {
         Ok(self)
     }
+
+    fn tree(&self) -> Option<&T> {
+        Some(self)
+    }
 }
 
 impl<T: Tree> Outcome for Result<T> {
@@ -85,6 +92,10 @@ impl<T: Tree> Outcome for Result<T> {
 
     fn into_result(self) -> Self {
         self
+    }
+
+    fn tree(&self) -> Option<&T> {
+        self.as_ref().ok()
     }
 }
 
@@ -106,8 +117,13 @@ pub trait Differentiable: sealed::Differentiable {
     fn variables(&self, params: &[Param]) -> Vec<Tensor>;
 
     #[doc(hidden)]
-    fn run_with<R>(&self, params: &[Param], variables: Vec<Value>, f: impl FnOnce(&Self) -> R)
-    -> R;
+    fn run_with<R>(
+        &self,
+        level: &Level,
+        params: &[Param],
+        variables: Vec<Value>,
+        f: impl FnOnce(&Self) -> R,
+    ) -> R;
 
     #[doc(hidden)]
     fn gradient(&self, params: &[Param], parts: Vec<Option<Value>>) -> Self::Grad;
@@ -130,7 +146,7 @@ macro_rules! differentiable_trees {
                 tensors_of(self)
             }
 
-            fn run_with<R>(&self, _: &[Param], variables: Vec<Value>, f: impl FnOnce(&Self) -> R) -> R {
+            fn run_with<R>(&self, _: &Level, _: &[Param], variables: Vec<Value>, f: impl FnOnce(&Self) -> R) -> R {
                 f(&arranged(self, variables))
             }
 
@@ -176,10 +192,12 @@ impl<M: Module> Differentiable for M {
 
     fn run_with<R>(
         &self,
+        level: &Level,
         params: &[Param],
         variables: Vec<Value>,
         f: impl FnOnce(&Self) -> R,
     ) -> R {
+        params.iter().for_each(|param| param.watch(level));
         Scope::current().substituting(params.iter().map(Param::id).zip(variables)).run(|| f(self))
     }
 

@@ -77,13 +77,15 @@ impl Collective {
 
     fn reverse(self, level: &Level, inputs: Vec<Value>, traces: Traces) -> Result<Vec<Value>> {
         let outputs = self.apply(inputs)?;
+        let edge = |trace| if let Some(Trace::Reverse(node)) = trace { Some(node) } else { None };
+        let edges: Edges = traces.into_iter().map(edge).collect();
         if !Scope::records(level) {
+            edges.iter().flatten().for_each(|input| input.strays.report_if_wanted());
             return Ok(outputs);
         }
-        let edge = |trace| if let Some(Trace::Reverse(node)) = trace { Some(node) } else { None };
         let (name, specs) = (self.kind.name(), outputs.iter().map(Value::spec).collect());
-        let (source, edges) = (Source::Collective(Box::new((self, specs))), traces.into_iter());
-        let whole = Node::linear(name, source, edges.map(edge).collect(), outputs[0].spec());
+        let source = Source::Collective(Box::new((self, specs)));
+        let whole = Node::linear(name, source, edges, outputs[0].spec());
         let track = |(position, output): (usize, Value)| {
             let edges = Edges::from_iter([Some(whole.clone())]);
             let node = Node::linear(name, Source::Output(position), edges, output.spec());

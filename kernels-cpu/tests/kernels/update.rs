@@ -24,7 +24,7 @@ fn check(program: Program, inputs: &[&Sample], condition: Option<bool>) {
         operands,
     };
     let condition = condition.map(|flag| Array::from_vec(vec![flag], &[], device()).unwrap());
-    commit(vec![update], condition.as_ref()).unwrap().report().unwrap();
+    commit(vec![update], condition.as_ref()).unwrap().wait().unwrap();
     for (state, expected) in states.iter().zip(expected) {
         assert_identical(state, &expected, &program);
     }

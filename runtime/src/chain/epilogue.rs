@@ -73,7 +73,7 @@ impl Chain {
         // The chain sees the buffer through a slot of its own, so that nobody else sees it unfinished.
         let address = buffer.address();
         next.inputs[at].slot = Slot::filled(Ok(buffer));
-        let Job { task: Task::Compute(op, mut product), inputs: factors, call } = job else {
+        let Job { task: Task::Compute(op, product), inputs: factors, call } = job else {
             return None;
         };
         let kept = (!product.promise.is_unread()).then(|| next.inputs[at].slot.clone());

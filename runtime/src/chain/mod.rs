@@ -185,6 +185,11 @@ impl Chain {
         })
     }
 
+    /// Whether nobody can read any of its results.
+    pub fn is_unread(&self) -> bool {
+        self.0.iter().flat_map(|link| &link.output).all(|output| output.promise.is_unread())
+    }
+
     /// The outputs that are still to be made.
     pub fn into_outputs(self) -> impl Iterator<Item = Output> {
         self.0.into_iter().filter_map(|link| link.output)

@@ -4,7 +4,6 @@
 //! commit is skipped.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use super::first_failure;
 use crate::check::Checks;
@@ -73,7 +72,6 @@ pub(crate) struct Apply {
     pub(super) programs: Vec<(Arc<Program>, usize)>,
     pub(super) has_condition: bool,
     pub(super) verdicts: usize,
-    pub(super) reported: Arc<AtomicBool>,
 }
 
 impl Apply {
@@ -98,7 +96,6 @@ impl Apply {
             agreed.map_err(|error| error.prefixed("an update was skipped: ")).and(written);
         if let Err(error) = &outcome {
             crate::trace::note_failure(error, call, Some(executor.device));
-            executor.device.skipped().note(error, self.reported);
         }
         self.verdict.fill(outcome.map(|()| Buffer::empty()));
     }

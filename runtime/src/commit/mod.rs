@@ -11,7 +11,6 @@ mod verdict;
 use std::sync::Arc;
 
 pub(crate) use jobs::{Apply, Prepare};
-pub(crate) use verdict::Skipped;
 pub use verdict::Verdict;
 
 use crate::collective::Ranks;
@@ -94,8 +93,7 @@ pub fn commit(updates: Vec<Update<'_>>, condition: Option<&Array>) -> Result<Ver
     if let (Some(ranks), Some(share)) = (ranks, shares.first()) {
         prepared = vec![ranks.verdict(prepared, share.device)?];
     }
-    let mut verdict =
-        Verdict { parts: Vec::new(), reported: Arc::default(), spans_ranks: ranks.is_some() };
+    let mut verdict = Verdict { parts: Vec::new(), spans_ranks: ranks.is_some() };
     for share in &mut shares {
         let (mut inputs, states) = share.swap_states();
         inputs.extend(share.needs().chain(prepared.iter().cloned()));
@@ -106,7 +104,6 @@ pub fn commit(updates: Vec<Update<'_>>, condition: Option<&Array>) -> Result<Ver
             programs: share.updates.iter().map(|u| (u.program.clone(), u.operands.len())).collect(),
             has_condition: share.condition.is_some(),
             verdicts: prepared.len(),
-            reported: verdict.reported.clone(),
         });
         share.device.post(Job::new(task, inputs, call));
         waiting::finish_if_synchronous(&handle.slot);

@@ -20,6 +20,9 @@ use crate::{Array, Arrays, Backend, Buffer, Call, Device, Error, Op, Result, err
 use flight::InFlight;
 use launch::Route;
 
+/// What a launch [costs](Worker::cost) the actor of a device that finishes late, whatever its size.
+const LAUNCH_COST: usize = 1 << 14;
+
 pub(crate) struct Executor {
     pub device: Device,
     backend: Box<dyn Backend>,
@@ -34,6 +37,18 @@ pub(crate) struct Executor {
 }
 
 impl Worker<Job> for Executor {
+    #[inline]
+    fn cost(&self, job: &Job) -> usize {
+        if self.late { LAUNCH_COST } else { job.cost() }
+    }
+
+    fn cancel_if_unread(&self, job: &mut Job) {
+        // A device without data has no time to save, and its memory figures are all that it is for.
+        if job.is_unread() && self.device.has_data() {
+            *job = Job::new(Task::Cancelled(job.bytes()), Arrays::new(), job.call);
+        }
+    }
+
     fn run(&mut self, job: Job) {
         if trace::is_on() { self.execute_traced(job) } else { self.execute(job) }
     }
@@ -146,6 +161,7 @@ impl Executor {
             Task::Prepare(prepare) => prepare.run(self, std::mem::take(&mut inputs), call),
             Task::Apply(apply) => apply.run(self, std::mem::take(&mut inputs), call),
             Task::Barrier(promise) => withheld = Some((promise, Buffer::empty())),
+            Task::Cancelled(_) => {}
         }
         self.unfenced += 1;
         if reads_outside || withheld.is_some() {

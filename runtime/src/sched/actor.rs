@@ -1,12 +1,23 @@
 //! The actor's loop: take the mail, run the oldest ready job, give back the room of finished ones.
+//!
+//! Now and then it sweeps the queue for jobs whose results nobody can read. Dropping a handle tells the
+//! actor nothing, which keeps that off the path of every op.
 
 use std::collections::VecDeque;
 use std::task::{Wake, Waker};
+use std::time::Duration;
 
-use super::mailbox::{Load, Mailbox};
+use super::mailbox::{Load, Mailbox, Sleep};
 use super::slot::{Failure, Slot};
 use super::tracker::Tracker;
 use crate::sync::Arc;
+
+/// How much [work](Worker::cost) pays for a look at one queued job. That keeps sweeps under a
+/// hundredth of the actor's time.
+const COST_PER_SWEPT_JOB: usize = 1 << 13;
+
+/// How often an actor sweeps while all its jobs are parked. They keep other devices' jobs alive.
+const SWEEP_PARKED_EVERY: Duration = Duration::from_millis(10);
 
 /// A unit of work. Dropping it must fail its outputs, as dropping their promises does.
 pub trait Job: Send + Sized + 'static {
@@ -38,6 +49,13 @@ pub trait Job: Send + Sized + 'static {
 
 /// Runs the jobs of one actor.
 pub trait Worker<J> {
+    /// Roughly how long `job` would keep the actor busy, in cheap ops on one element.
+    fn cost(&self, job: &J) -> usize;
+
+    /// If nobody can read any result of `job`, drops its inputs and outputs. What is left brings the
+    /// same bytes, and does nothing when it is run.
+    fn cancel_if_unread(&self, job: &mut J);
+
     /// Runs or launches a job whose inputs are all filled.
     fn run(&mut self, job: J);
 
@@ -67,13 +85,25 @@ pub fn run_actor<J: Job>(mailbox: &Arc<Mailbox<J>>, worker: &mut impl Worker<J>)
     // The bytes of each job that was given to the worker and has not finished.
     let mut launched = VecDeque::new();
     let mut finished = Load::default();
-    let mut since_collect = 0;
+    let (mut since_collect, mut since_sweep) = (0, 0usize);
     let collect_every = mailbox.limit().ops.div_ceil(16);
     loop {
         let job = tracker.next();
         let idle = job.is_none();
         let mut frees_bytes = false;
-        if let Some(job) = job {
+        if let Some(mut job) = job {
+            since_sweep = since_sweep.saturating_add(worker.cost(&job));
+            if since_sweep / COST_PER_SWEPT_JOB > tracker.len() {
+                since_sweep = 0;
+                // Jobs that are still in the mailbox may be all that reads this one's result.
+                if mailbox.has_mail()
+                    && !mailbox.collect(Load::default(), &mut tracker.mail, Sleep::Never)
+                {
+                    break;
+                }
+                tracker.newest_first(|queued| worker.cancel_if_unread(queued));
+                worker.cancel_if_unread(&mut job);
+            }
             since_collect += 1;
             frees_bytes = job.bytes() > 0;
             match job.failed_input() {
@@ -98,7 +128,7 @@ pub fn run_actor<J: Job>(mailbox: &Arc<Mailbox<J>>, worker: &mut impl Worker<J>)
         let is_calm = || !mailbox.is_urgent();
         if idle && is_calm() && worker.linger(&|| mailbox.has_mail()) && is_calm() {
             // This never sleeps, so the actor always polls its worker before it does.
-            if !mailbox.collect(Load::default(), &mut tracker.mail, false) {
+            if !mailbox.collect(Load::default(), &mut tracker.mail, Sleep::Never) {
                 break;
             }
         } else if idle || frees_bytes || since_collect >= collect_every || mailbox.is_urgent() {
@@ -106,8 +136,17 @@ pub fn run_actor<J: Job>(mailbox: &Arc<Mailbox<J>>, worker: &mut impl Worker<J>)
             launched
                 .drain(..worker.poll_finished(&waker))
                 .for_each(|bytes| finished.add_job(bytes));
-            if !mailbox.collect(std::mem::take(&mut finished), &mut tracker.mail, idle) {
+            let sleep = match idle {
+                false => Sleep::Never,
+                true if tracker.len() > 0 => Sleep::AtMost(SWEEP_PARKED_EVERY),
+                true => Sleep::UntilNews,
+            };
+            let queued = tracker.len();
+            if !mailbox.collect(std::mem::take(&mut finished), &mut tracker.mail, sleep) {
                 return;
+            }
+            if idle && tracker.len() == queued && tracker.mail.woken.is_empty() {
+                tracker.newest_first(|queued| worker.cancel_if_unread(queued));
             }
         }
     }

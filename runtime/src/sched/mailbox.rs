@@ -3,12 +3,18 @@
 //! A job counts against the bound from `post` until the actor reports it finished, so parked and
 //! launched jobs count too. Only callers wait for room. Wakers run, and jobs are dropped, outside
 //! the lock, because either may come back to this mailbox.
+//!
+//! Blocked threads are woken one at a time, and each wakes the next while there is room. Waking all
+//! would cost a context switch for every thread, however few of them fit.
 
 use std::collections::VecDeque;
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
-use super::signal::{block_on, enlist};
-use crate::sync::{AtomicBool, CachePadded, Condvar, Mutex, Ordering, spin_until, wake};
+use super::signal::enlist;
+use crate::sync::{
+    AtomicBool, CachePadded, Condvar, Mutex, MutexGuard, Ordering, spin_until, wake,
+};
 
 /// An amount of unfinished work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,6 +46,14 @@ impl<J> Mail<J> {
     }
 }
 
+/// How long the actor waits for news when it collects its mail.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Sleep {
+    Never,
+    AtMost(Duration),
+    UntilNews,
+}
+
 struct State<J> {
     mail: Mail<J>,
     load: Load,
@@ -47,13 +61,20 @@ struct State<J> {
     nudged: bool,
     sleeping: bool,
     closed: bool,
+    /// Tasks are all woken at once, since one that has been cancelled would wake no other.
     awaiting_room: Vec<Waker>,
+    /// How many threads wait on each of `room`.
+    blocked: [usize; 2],
+    /// The jobs that have finished since room was last handed out.
+    freed: usize,
 }
 
 /// Many callers post; one actor collects.
 pub struct Mailbox<J> {
     state: CachePadded<Mutex<State<J>>>,
     arrived: Condvar,
+    /// For threads whose jobs bring no bytes, and for those whose jobs do.
+    room: [Condvar; 2],
     /// A hint that ends the actor's spin. Relaxed: the actor decides to sleep under the lock.
     has_mail: CachePadded<AtomicBool>,
     /// A hint to collect before the next job. Relaxed: an idle actor always collects.
@@ -71,10 +92,13 @@ impl<J> Mailbox<J> {
             sleeping: false,
             closed: false,
             awaiting_room: Vec::new(),
+            blocked: [0; 2],
+            freed: 0,
         };
         Self {
             state: CachePadded::new(Mutex::new(state)),
             arrived: Condvar::new(),
+            room: [Condvar::new(), Condvar::new()],
             has_mail: CachePadded::new(AtomicBool::new(false)),
             urgent: CachePadded::new(AtomicBool::new(false)),
             limit,
@@ -95,10 +119,8 @@ impl<J> Mailbox<J> {
     /// drops the job.
     pub fn post(&self, job: J, bytes: usize, may_block: bool) {
         let mut state = self.state.lock();
-        while may_block && !self.admits(&state, bytes > 0) {
-            drop(state);
-            block_on(|waker| self.poll_room(bytes > 0, waker));
-            state = self.state.lock();
+        if may_block && !self.admits(&state, bytes > 0) {
+            self.block(&mut state, bytes > 0);
         }
         if state.closed {
             drop(state);
@@ -110,6 +132,14 @@ impl<J> Mailbox<J> {
         drop(state);
         if asleep {
             self.arrived.notify_one();
+        }
+    }
+
+    /// Blocks until a job that brings no bytes would be admitted at once.
+    pub fn wait_for_room(&self) {
+        let mut state = self.state.lock();
+        if !self.admits(&state, false) {
+            self.block(&mut state, false);
         }
     }
 
@@ -127,6 +157,7 @@ impl<J> Mailbox<J> {
     pub fn close(&self) {
         let (jobs, wakers) = self.interrupt(|state| {
             state.closed = true;
+            self.unblock_one(state);
             (std::mem::take(&mut state.mail.jobs), std::mem::take(&mut state.awaiting_room))
         });
         drop(jobs);
@@ -151,27 +182,38 @@ impl<J> Mailbox<J> {
         self.urgent.load(Ordering::Relaxed)
     }
 
-    /// Gives back the room of `finished` and moves all mail into `into`. If `idle`, waits for news
-    /// first. Returns whether the mailbox is still open.
-    pub(super) fn collect(&self, finished: Load, into: &mut Mail<J>, idle: bool) -> bool {
+    /// Gives back the room of `finished`, waits for news as `sleep` says, and moves all mail into
+    /// `into`. Returns whether the mailbox is still open.
+    pub(super) fn collect(&self, finished: Load, into: &mut Mail<J>, sleep: Sleep) -> bool {
+        let idle = sleep != Sleep::Never;
         if idle {
             spin_until(|| self.has_mail());
         }
         let mut state = self.state.lock();
+        let lacked_bytes = state.load.bytes >= self.limit.bytes;
         state.load.ops -= finished.ops;
         state.load.bytes -= finished.bytes;
-        // Waiting for half of the queue to drain spares a wake-up for each op. An idle actor may
+        state.freed += finished.ops;
+        // Waiting for half a queue of jobs to finish spares a wake-up for each op. An idle actor may
         // never get that far, so it hands out whatever room there is.
-        let half_drained = finished.ops > 0 && state.load.ops <= self.limit.ops / 2;
-        let worth_waking = idle || half_drained || finished.bytes > 0;
-        if !state.awaiting_room.is_empty() && worth_waking && state.load.ops < self.limit.ops {
-            let wakers = std::mem::take(&mut state.awaiting_room);
-            drop(state);
-            wakers.into_iter().for_each(wake);
-            state = self.state.lock();
+        let has_bytes_again = lacked_bytes && state.load.bytes < self.limit.bytes;
+        let worth_waking = idle || state.freed > self.limit.ops / 2 || has_bytes_again;
+        if worth_waking && state.load.ops < self.limit.ops {
+            state.freed = 0;
+            self.unblock_one(&state);
+            if !state.awaiting_room.is_empty() {
+                let wakers = std::mem::take(&mut state.awaiting_room);
+                drop(state);
+                wakers.into_iter().for_each(wake);
+                state = self.state.lock();
+            }
         }
         while idle && !state.has_news() {
             state.sleeping = true;
+            if let Sleep::AtMost(limit) = sleep {
+                self.arrived.wait_for(&mut state, limit);
+                break;
+            }
             self.arrived.wait(&mut state);
         }
         state.sleeping = false;
@@ -193,6 +235,26 @@ impl<J> Mailbox<J> {
     fn admits(&self, state: &State<J>, brings_bytes: bool) -> bool {
         let bytes_fit = !brings_bytes || state.load.bytes < self.limit.bytes;
         state.closed || (state.load.ops < self.limit.ops && bytes_fit)
+    }
+
+    #[cold]
+    fn block(&self, state: &mut MutexGuard<'_, State<J>>, brings_bytes: bool) {
+        let kind = usize::from(brings_bytes);
+        state.blocked[kind] += 1;
+        while !self.admits(state, brings_bytes) {
+            self.room[kind].wait(state);
+        }
+        state.blocked[kind] -= 1;
+        self.unblock_one(state);
+    }
+
+    /// Wakes the thread of each kind that has waited longest, if its job fits.
+    fn unblock_one(&self, state: &State<J>) {
+        for (kind, room) in self.room.iter().enumerate() {
+            if state.blocked[kind] > 0 && self.admits(state, kind == 1) {
+                room.notify_one();
+            }
+        }
     }
 
     /// Returns whether the actor sleeps, and so must be notified.

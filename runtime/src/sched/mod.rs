@@ -17,5 +17,4 @@ pub use hold::Hold;
 pub use mailbox::{Load, Mailbox};
 pub use pool::{Memory, MemoryStats, Pool};
 pub use sequence::run_in_order;
-pub use signal::block_on;
 pub use slot::{Failure, Promise, Slot};

@@ -5,15 +5,15 @@
 //! cannot deadlock, since it depends only on jobs that were posted before it.
 
 use super::actor::Job;
-use super::mailbox::{Load, Mail, Mailbox};
+use super::mailbox::{Load, Mail, Mailbox, Sleep};
 
 /// Serves `mailbox` until it is closed. `run` gets each job, numbered from zero, once all of its
 /// inputs are filled.
 pub fn run_in_order<J: Job>(mailbox: &Mailbox<J>, mut run: impl FnMut(u64, J)) {
     let (mut mail, mut finished, mut number) = (Mail::new(), Load::default(), 0);
     loop {
-        let idle = mail.jobs.is_empty();
-        if !mailbox.collect(std::mem::take(&mut finished), &mut mail, idle) {
+        let sleep = if mail.jobs.is_empty() { Sleep::UntilNews } else { Sleep::Never };
+        if !mailbox.collect(std::mem::take(&mut finished), &mut mail, sleep) {
             return;
         }
         let Some(job) = mail.jobs.pop_front() else { continue };

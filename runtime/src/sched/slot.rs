@@ -112,8 +112,8 @@ impl<T, E: Failure> Promise<T, E> {
     }
 
     /// Whether all readers are gone. None can come back.
-    pub fn is_unread(&mut self) -> bool {
-        Arc::get_mut(&mut self.0).is_some()
+    pub fn is_unread(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
     }
 
     /// Publishes the result and wakes all who wait.

@@ -92,6 +92,17 @@ impl<J: Job> Tracker<J> {
         self.mail.jobs.pop_front_if(|job| self.parked.is_empty() && wanted(job))
     }
 
+    /// The number of its jobs, parked or not.
+    pub fn len(&self) -> usize {
+        self.mail.jobs.len() + self.parked.len()
+    }
+
+    /// Visits every job before those that it can depend on.
+    pub fn newest_first(&mut self, mut visit: impl FnMut(&mut J)) {
+        self.mail.jobs.iter_mut().rev().for_each(&mut visit);
+        self.by_age.values().rev().for_each(|&key| visit(&mut self.parked[key].job));
+    }
+
     /// Whether the job last handed out runs ahead of an older one.
     pub fn is_overtaking(&self) -> bool {
         self.last_overtaken.is_some()

@@ -69,6 +69,6 @@ impl Drop for Turn {
 
 /// A device that is lost has nothing to wait for, and says so to whoever uses it next.
 fn wait_for_all() {
-    registry::devices().into_iter().map(Device::wait_until_idle).for_each(drop);
+    registry::devices().into_iter().map(Device::synchronize).for_each(drop);
     collective::wait_for_lines();
 }

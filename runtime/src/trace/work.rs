@@ -53,7 +53,7 @@ impl Work {
     pub fn begin_jobs(jobs: &[&Job], device: Device) -> Option<Open> {
         let first = jobs[0];
         match &first.task {
-            Task::Barrier(_) => return None,
+            Task::Barrier(_) | Task::Cancelled(_) => return None,
             Task::Renew(_) if first.inputs[0].has_failed() => {}
             Task::Lend(output) | Task::Renew(output) => {
                 let log = LOG.lock().clone()?;
@@ -146,7 +146,7 @@ impl Work {
             }
             Task::Prepare(half) => self.add_commit(*call, "prepare", &half.states, &half.verdict),
             Task::Apply(half) => self.add_commit(*call, "update", &half.states, &half.verdict),
-            Task::Lend(_) | Task::Barrier(_) => {}
+            Task::Lend(_) | Task::Barrier(_) | Task::Cancelled(_) => {}
         }
     }
 

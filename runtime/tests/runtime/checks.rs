@@ -118,10 +118,10 @@ fn a_commit_waits_for_a_check_while_its_actor_goes_on() {
         assert!(!states.iter().any(Array::is_ready));
         drop(gate);
         assert_eq!(states.each_ref().map(|state| read(state).unwrap()), [expected; 2]);
-        let skipped = verdict.report().err().map(|error| error.to_string());
+        let skipped = verdict.wait().err().map(|error| error.to_string());
         assert_eq!(skipped.is_some(), index == 7);
         assert!(skipped.iter().all(|text| text.starts_with("an update was skipped: index 7")));
-        add_to(&mut states, [near, far].map(|device| full(2, 1, device))).report().unwrap();
+        add_to(&mut states, [near, far].map(|device| full(2, 1, device))).wait().unwrap();
         assert_eq!(read(&states[1]).unwrap(), expected.map(|value| value + 1));
     }
 }

@@ -65,7 +65,7 @@ fn state_that_is_not_shared_is_updated_in_place() {
 fn shared_state_keeps_its_old_value() {
     let mut replicas = Replicas::new();
     let old = Replicas { devices: replicas.devices, states: replicas.states.clone() };
-    replicas.add(old.states.clone(), None).unwrap().report().unwrap();
+    replicas.add(old.states.clone(), None).unwrap().wait().unwrap();
     replicas.assert_are([2, 4]);
     old.assert_are([1, 2]);
 }
@@ -80,7 +80,7 @@ fn several_updates_on_a_device_get_their_own_operands() {
         operands: vec![full(state.shape()[0], amount, device)],
         states: vec![state],
     });
-    commit(updates.collect(), None).unwrap().report().unwrap();
+    commit(updates.collect(), None).unwrap().wait().unwrap();
     assert_eq!(states.map(|state| read(&state).unwrap()), [vec![11], vec![], vec![32, 33]]);
 }
 
@@ -89,9 +89,9 @@ fn a_failed_operand_on_either_device_changes_nothing() {
     for replica in 0..2 {
         let mut replicas = Replicas::new();
         let verdict = replicas.add_with_a_failed_operand(replica);
-        assert_eq!(verdict.report().unwrap_err().kind(), ErrorKind::Index);
+        assert_eq!(verdict.wait().unwrap_err().kind(), ErrorKind::Index);
         replicas.assert_are([1, 2]);
-        replicas.add(replicas.tens(), None).unwrap().report().unwrap();
+        replicas.add(replicas.tens(), None).unwrap().wait().unwrap();
         replicas.assert_are([11, 12]);
     }
 }
@@ -103,7 +103,7 @@ fn state_that_was_shared_across_skipped_commits_is_not_overwritten_later() {
     for _ in 0..3 {
         replicas.add_with_a_failed_operand(0);
     }
-    replicas.add(replicas.tens(), None).unwrap().report().unwrap();
+    replicas.add(replicas.tens(), None).unwrap().wait().unwrap();
     replicas.assert_are([11, 12]);
     old.assert_are([1, 2]);
 }
@@ -118,7 +118,7 @@ fn running_out_of_memory_on_either_device_changes_nothing() {
         device.allocator().set_limit(device.allocator().stats().reserved);
         let _needs_a_copy = replicas.states[replica].clone();
         let verdict = replicas.add(tens, None).unwrap();
-        assert_eq!(verdict.report().unwrap_err().kind(), ErrorKind::OutOfMemory);
+        assert_eq!(verdict.wait().unwrap_err().kind(), ErrorKind::OutOfMemory);
         replicas.assert_are([1, 2]);
     }
 }
@@ -128,7 +128,7 @@ fn a_condition_on_either_device_decides_for_both() {
     for (replica, flag) in [(0, false), (1, false), (0, true), (1, true)] {
         let mut replicas = Replicas::new();
         let condition = Array::from_vec(vec![flag], &[], replicas.devices[replica]).unwrap();
-        replicas.add(replicas.tens(), Some(&condition)).unwrap().report().unwrap();
+        replicas.add(replicas.tens(), Some(&condition)).unwrap().wait().unwrap();
         replicas.assert_are(if flag { [11, 12] } else { [1, 2] });
     }
 }
@@ -148,7 +148,7 @@ fn a_stopped_replica_leaves_the_other_unchanged() {
     let mut replicas = Replicas::new();
     replicas.devices[1].stop();
     let verdict = replicas.add(replicas.tens(), None).unwrap();
-    assert_eq!(verdict.report().unwrap_err().kind(), ErrorKind::DeviceLost);
+    assert_eq!(verdict.wait().unwrap_err().kind(), ErrorKind::DeviceLost);
     assert_eq!(read(&replicas.states[0]).unwrap(), [1, 2]);
 }
 
@@ -165,16 +165,9 @@ fn waiting_for_a_verdict_does_not_stall_compute() {
 }
 
 #[test]
-fn a_skipped_commit_is_reported_once_to_whoever_asks_first() {
-    for first in 0..3 {
-        let mut replicas = Replicas::new();
-        let verdict = replicas.add_with_a_failed_operand(1);
-        let ask = |turn: usize| match replicas.devices.get(turn % 3) {
-            Some(device) => device.synchronize(),
-            None => verdict.report(),
-        };
-        let error = ask(first).unwrap_err();
-        assert!(error.to_string().starts_with("an update was skipped: a planted"), "{error}");
-        assert!((1..=3).all(|later| ask(first + later).is_ok()));
-    }
+fn a_verdict_names_the_cause_of_a_skip() {
+    let verdict = Replicas::new().add_with_a_failed_operand(1);
+    let error = verdict.wait().unwrap_err();
+    assert!(error.to_string().starts_with("an update was skipped: a planted"), "{error}");
+    assert!(verdict.outcome().unwrap().unwrap_err().has_cause_of(&error));
 }

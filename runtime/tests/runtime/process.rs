@@ -42,7 +42,7 @@ fn exit_discards_full_queues() {
                 thread::sleep(Duration::from_millis(100));
                 Ok(())
             });
-            slow.to(far).unwrap();
+            std::mem::forget(slow.to(far).unwrap());
         }
         assert_eq!(near.load().0.ops, near.load().1.ops);
         drop(gate);

@@ -32,7 +32,7 @@ fn no_flush_returns_before_held_jobs_are_posted() {
 #[test]
 fn a_result_is_left_out_only_if_no_handle_remains() {
     explore(4, || {
-        let (mut writer, handle) = Writer::new();
+        let (writer, handle) = Writer::new();
         let reader = thread::spawn(move || {
             let clone = handle.clone();
             drop(handle);

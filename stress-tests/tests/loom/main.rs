@@ -11,6 +11,7 @@ mod sched;
 mod sync;
 mod toy;
 
+mod cancellation;
 mod collectives;
 mod dependencies;
 mod donation;

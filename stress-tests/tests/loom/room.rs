@@ -64,6 +64,19 @@ fn two_blocked_callers_share_one_place() {
 }
 
 #[test]
+fn a_woken_caller_wakes_the_next() {
+    explore(3, || {
+        let queue = Queue::new(ONE_OP);
+        queue.post(Op::default());
+        let (actor, other) = (queue.serve(), queue.clone());
+        let caller = thread::spawn(move || other.0.wait_for_room());
+        queue.0.wait_for_room();
+        caller.join().unwrap();
+        actor.stop();
+    });
+}
+
+#[test]
 fn a_poll_for_room_is_woken() {
     for (limit, brings) in [(ONE_OP, 0), (ROOMY, ROOMY.bytes)] {
         explore(4, move || {

@@ -65,6 +65,11 @@ impl Condvar {
         guard.0 = Some(self.0.wait(guard.0.take().unwrap()).unwrap());
     }
 
+    /// Nothing but sweeping may depend on the time limit, so the models never reach it.
+    pub fn wait_for<T>(&self, guard: &mut MutexGuard<'_, T>, _limit: std::time::Duration) {
+        self.wait(guard);
+    }
+
     pub fn notify_one(&self) {
         self.0.notify_one();
     }

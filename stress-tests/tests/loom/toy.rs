@@ -75,6 +75,8 @@ pub struct Op {
     pub accepts_failure: bool,
     /// It is run together with the op that makes its input, if that comes right before it.
     pub follows: bool,
+    /// The actor sweeps its queue before it runs this op.
+    pub is_costly: bool,
     /// The op is only launched, and finishes when this is filled.
     pub fence: Option<Handle>,
 }
@@ -89,7 +91,8 @@ impl Op {
     }
 }
 
-pub struct Job(Op, Writer);
+/// It has no writer once it is cancelled.
+pub struct Job(Op, Option<Writer>);
 
 impl sched::Job for Job {
     type Value = Buffer;
@@ -112,7 +115,7 @@ impl sched::Job for Job {
     }
 
     fn fail(self, fault: Fault) {
-        self.1.fill(Err(fault));
+        self.1.into_iter().for_each(|writer| writer.fill(Err(fault)));
     }
 }
 
@@ -124,7 +127,18 @@ struct Worker {
 }
 
 impl sched::Worker<Job> for Worker {
+    fn cost(&self, job: &Job) -> usize {
+        if job.0.is_costly { usize::MAX } else { 0 }
+    }
+
+    fn cancel_if_unread(&self, job: &mut Job) {
+        if job.1.as_ref().is_some_and(Writer::is_unread) {
+            *job = Job(Op { brings: job.0.brings, ..Op::default() }, None);
+        }
+    }
+
     fn run(&mut self, Job(mut op, output): Job) {
+        let Some(output) = output else { return self.launched.push_back(None) };
         let inputs = op.inputs.iter().map(|input| input.get().expect("ran before its input"));
         let sum = 1 + inputs.flatten().map(Buffer::read).sum::<u32>();
         let buffer = match op.inputs.first_mut().and_then(Slot::donate) {
@@ -140,7 +154,8 @@ impl sched::Worker<Job> for Worker {
     }
 
     fn pairs(&self, job: &Job, next: &Job) -> bool {
-        next.0.follows && next.0.inputs.iter().all(|input| job.1.fills(input))
+        next.0.follows
+            && next.0.inputs.iter().all(|input| job.1.as_ref().is_some_and(|own| own.fills(input)))
     }
 
     fn run_pair(&mut self, job: Job, next: Job) {
@@ -182,7 +197,7 @@ impl Queue {
 
     fn submit(&self, op: Op, may_block: bool) -> Handle {
         let ((writer, handle), bytes) = (Promise::new(), op.brings);
-        self.0.post(Job(op, writer), bytes, may_block);
+        self.0.post(Job(op, Some(writer)), bytes, may_block);
         handle
     }
 
@@ -209,6 +224,7 @@ impl Queue {
                     inputs.map(|input| input.as_ref().map(Buffer::read)).sum();
                 ran.push(op.name);
                 output
+                    .unwrap()
                     .fill(sum.map(|sum| Buffer::new(sum + number as u32)).map_err(|&fault| fault));
             });
             ran

@@ -89,6 +89,52 @@ fn weights_count_across_ranks_and_micro_batches() {
 }
 
 #[test]
+fn ignored_labels_count_across_ranks_as_in_one_process() {
+    on_ranks(&[2, 4], |world| {
+        let [x, labels] = Mlp::batch(1, &cpu()).map(|x| x.narrow(0, 0, 11));
+        let kept = Tensor::from([0, 0, 0, 1, 1, 1, 0, 1, 1, 1, 0]).eq(1);
+        let (single, batch) = (Mlp::new(&cpu()), [x, kept.if_else(labels, -100)]);
+        let loss =
+            |net: &Mlp, batch: [&Tensor; 2]| net.loss(batch) * 2 + net.weights().square().sum_all();
+        for (examples, micro_batch) in [(11, 99), (11, 2), (5, 1), (4, 99)] {
+            let model =
+                DataParallel::new(Mlp::new(&cpu()), &[cpu()]).unwrap().micro_batch(micro_batch);
+            let own = shard(world, &batch, examples);
+            let (got, gradients) = model.backward(own.each_ref(), loss).unwrap();
+            let want = loss(&single, batch.each_ref().map(|x| x.narrow(0, 0, examples)).each_ref());
+            assert_close(&got, &want, 1e-12, "the loss");
+            let expected = want.backward().unwrap();
+            for (own, plain) in model.params().iter().zip(single.params()) {
+                assert_close(&gradients.wrt(own), &expected.wrt(&plain), 1e-12, "a gradient");
+            }
+            let error =
+                model.backward(own.each_ref(), |net, batch| net.loss(batch).exp()).unwrap_err();
+            assert!(error.to_string().contains("`backward_weighted`"), "{error}");
+        }
+    });
+}
+
+#[test]
+fn a_write_on_some_ranks_fails_every_pass_until_all_have_made_it() {
+    on_ranks(&[2], |world| {
+        let model = DataParallel::new(Mlp::new(&cpu()), &[cpu(), Device::cpu(1)]).unwrap();
+        let pass = || model.backward(Mlp::batch(1, &cpu()).each_ref(), Mlp::loss).map(drop);
+        let halve_on = |rank: usize| {
+            let own = model.module().params().into_iter().filter(|_| world.rank() == rank);
+            own.for_each(|p| p.set(&(p.tensor() * 0.5)).unwrap());
+        };
+        halve_on(1);
+        for _ in 0..2 {
+            let error = pass().unwrap_err().to_string();
+            assert!(error.contains("differs from that of rank 0"), "{error}");
+        }
+        halve_on(0);
+        pass().unwrap();
+        assert_alike(world, &model);
+    });
+}
+
+#[test]
 fn ranks_end_a_pass_with_the_first_ones_statistics() {
     on_ranks(&[2], |world| {
         let norm = || nn::BatchNorm::new(1, (&cpu(), DType::F64)).unwrap();
@@ -121,5 +167,22 @@ fn dropout_differs_among_ranks_and_follows_from_the_first_ones_generator() {
         assert_ne!(masks(1), both);
         Generator::global().set_position(state.to_vec::<u64>().unwrap().try_into().unwrap());
         assert_eq!(masks(1), both);
+    });
+}
+
+#[test]
+fn a_parameter_outside_the_module_steps_only_on_a_gradient_that_was_chosen_for_it() {
+    on_ranks(&[2], |world| {
+        let [inside, outside] = [(); 2].map(|()| Param::new(Tensor::from(1.0)).unwrap());
+        let model = DataParallel::new(inside, &[cpu()]).unwrap();
+        let x = Tensor::from([1.0 + world.rank() as f64]);
+        let loss = |p: &Param, [x]: [&Tensor; 1]| x.sum_all() * p.tensor() * outside.tensor();
+        let (_, mut gradients) = model.backward([&x], loss).unwrap();
+        let optimizer = || optim::Sgd::new([outside.clone()], 1.0);
+        let error = optimizer().step(&gradients).unwrap_err().to_string();
+        assert!(error.contains("outside the wrapped module"), "{error}");
+        gradients.insert(&outside, world.all_reduce(&gradients.wrt(&outside))).unwrap();
+        optimizer().step(&gradients).unwrap();
+        assert_eq!(outside.tensor().item::<f64>().unwrap(), -0.5);
     });
 }

@@ -1,4 +1,4 @@
-//! Random programs, injected faults, awkward callers and long runs. Each test has a process of its own.
+//! Random programs, injected faults, awkward callers and long runs. Those that need it have a process of their own.
 //!
 //! `CANTUS_STRESS=N` makes the random and the long tests do `N` times as much, and `CANTUS_SEED` is
 //! their first seed. With `CANTUS_TEST_GPU=1` real GPUs take the place of the CUDA double.
@@ -12,10 +12,12 @@ mod faults;
 mod footprint;
 mod gate;
 mod heap;
+mod load;
 #[expect(dead_code, reason = "some of it serves only the tests of CUDA")]
 #[path = "../cuda/process.rs"]
 mod process;
 mod programs;
 mod recovery;
+mod scopes;
 mod tap;
 mod watchdog;

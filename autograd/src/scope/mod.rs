@@ -1,7 +1,11 @@
 //! What surrounds the code on this thread: `no_grad`, running transforms, and checkpoints.
 //!
-//! A scope is only ever set for the length of a closure, so it cannot leak into another task.
+//! A scope is only ever set for the length of a closure, so it cannot leak into another async task.
+//! [`stealing`] keeps it from the tasks that rayon runs inside that closure.
 
+mod stealing;
+
+use std::any::Any;
 use std::cell::RefCell;
 use std::sync::Arc;
 
@@ -21,6 +25,10 @@ pub struct Scope {
     pub(crate) frames: Vec<Frame>,
     substitutes: Option<Arc<FxHashMap<LeafId, Value>>>,
     autocast: Option<DType>,
+    /// What the data-parallel pass that runs this code keeps for its replica.
+    replica: Option<Arc<dyn Any + Send + Sync>>,
+    /// Which entry of a scope this is, on a rayon worker.
+    guard: Option<stealing::Guard>,
 }
 
 thread_local! {
@@ -49,6 +57,34 @@ impl Scope {
         Self::inspect(|scope| scope.autocast)
     }
 
+    /// Runs `body` under the current scope, but with no autocast.
+    pub fn without_autocast<T>(body: impl FnOnce() -> T) -> T {
+        if Self::autocast().is_none() {
+            body()
+        } else {
+            Self::current().autocasting(None).set(body)
+        }
+    }
+
+    /// The same, but as the code of `replica`.
+    pub fn in_replica(self, replica: Arc<dyn Any + Send + Sync>) -> Self {
+        Self { replica: Some(replica), ..self }
+    }
+
+    /// What [`in_replica`](Self::in_replica) has set on this thread.
+    pub fn replica() -> Option<Arc<dyn Any + Send + Sync>> {
+        Self::inspect(|scope| scope.replica.clone())
+    }
+
+    /// The same, for any number of threads at once. A checkpoint cannot count their ops, so those save
+    /// their values as usual.
+    pub fn forked(mut self) -> Self {
+        if let Some(outermost) = self.frames.first() {
+            self.frames = vec![Frame::Fork { is_replay: outermost.is_replay() }];
+        }
+        self
+    }
+
     /// The same, but these parameters read as the given values.
     pub fn substituting(mut self, values: impl IntoIterator<Item = (LeafId, Value)>) -> Self {
         Arc::make_mut(self.substitutes.get_or_insert_default()).extend(values);
@@ -62,6 +98,10 @@ impl Scope {
 
     /// Runs `body` under this scope.
     pub fn run<T>(self, body: impl FnOnce() -> T) -> T {
+        Self { guard: stealing::Guard::post(), ..self }.set(body)
+    }
+
+    fn set<T>(self, body: impl FnOnce() -> T) -> T {
         struct Restore(Scope);
         impl Drop for Restore {
             fn drop(&mut self) {
@@ -73,11 +113,6 @@ impl Scope {
         body()
     }
 
-    /// Whether several threads can work under it at once. A checkpoint counts ops in their order.
-    pub fn is_shareable(&self) -> bool {
-        self.frames.is_empty()
-    }
-
     pub(crate) fn with_level(mut self, level: Level) -> Self {
         self.levels.push(level);
         self
@@ -86,6 +121,11 @@ impl Scope {
     pub(crate) fn without_level(mut self, level: &Level) -> Self {
         self.levels.retain(|other| other.id() != level.id());
         self
+    }
+
+    /// Whether the code on this thread is inside the transform of `level`.
+    pub(crate) fn runs(level: &Level) -> bool {
+        Self::inspect(|scope| scope.levels.iter().any(|own| own.id() == level.id()))
     }
 
     pub(crate) fn has_no_grad() -> bool {

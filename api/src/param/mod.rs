@@ -1,15 +1,20 @@
 //! The one mutable thing: a shared cell with an identity, which changes only through a commit.
 
-use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+mod receipt;
+mod update;
 
-use cantus_autograd::{Leaf, LeafId, Scope, is_replaying, remember};
-use cantus_runtime::op::{Binding, Expr, Program};
-use cantus_runtime::{Array, Update, Verdict, commit, ensure, without_blocking};
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+
+use cantus_autograd::{Leaf, LeafId, Level, Scope, remember};
+use cantus_runtime::Array;
 use parking_lot::Mutex;
 
-use crate::tensor::{op, primitive, serve};
+pub(crate) use receipt::Receipt;
+pub(crate) use update::{Change, UPDATES_AHEAD, Version};
+
+use crate::tensor::{op, primitive};
 use crate::{DType, Device, Result, Tensor};
 
 struct Cell {
@@ -20,6 +25,12 @@ struct Cell {
     array: Mutex<Array>,
     is_buffer: bool,
     trainable: AtomicBool,
+    history: Mutex<update::History>,
+    /// The fields of its [`Version`].
+    last_write: AtomicU64,
+    shared_steps: AtomicU64,
+    /// The cells that moves and casts have made of one parameter, in a list that they all share.
+    successors: OnceLock<Arc<Mutex<Vec<Weak<Cell>>>>>,
 }
 
 /// A tensor that training changes. Clones share the cell, which is how weights are tied.
@@ -34,13 +45,6 @@ struct Cell {
 /// ```
 #[derive(Clone)]
 pub struct Param(Arc<Cell>);
-
-/// One program's change to some cells of one shape.
-pub(crate) struct Change {
-    pub program: Arc<Program>,
-    pub cells: Vec<Param>,
-    pub operands: Vec<Array>,
-}
 
 impl Param {
     /// A trainable parameter that starts with these floating-point or complex values.
@@ -99,82 +103,24 @@ impl Param {
         self.0.trainable.store(trainable && !self.0.is_buffer, Ordering::Relaxed);
     }
 
-    /// Queues a new value of the same shape, dtype and device. See [`update_all`](Self::update_all).
-    ///
-    /// It also revives a parameter whose own value has failed.
-    #[track_caller]
-    pub fn set(&self, value: &Tensor) -> Result<()> {
-        Self::update_all(&[(self, value)])
+    /// Makes the transform of `level`, which replaces it, fail if it meets a read from outside its scope.
+    pub(crate) fn watch(&self, level: &Level) {
+        self.0.leaf.watch(level);
     }
 
-    /// Queues new values for several parameters, on any devices: all of them change, or none.
-    ///
-    /// It does not wait. If a value turns out to have failed, every parameter keeps its old value, and
-    /// [`Device::synchronize`] reports why. On `Err` nothing was changed.
-    #[track_caller]
-    pub fn update_all(updates: &[(&Self, &Tensor)]) -> Result<()> {
-        Self::update(updates, None)
+    /// Notes that the new cell `successor` has taken its place in a module.
+    pub(crate) fn pass_to(&self, successor: &Self) {
+        let shared = self.0.successors.get_or_init(Arc::default);
+        let mut list = successor.0.successors.get_or_init(|| shared.clone()).lock();
+        list.retain(|cell| cell.strong_count() > 0);
+        list.push(Arc::downgrade(&successor.0));
     }
 
-    /// [`update_all`](Self::update_all), unless `condition`, a single `bool`, turns out to be false.
-    #[track_caller]
-    pub fn update_all_if(condition: &Tensor, updates: &[(&Self, &Tensor)]) -> Result<()> {
-        Self::update(updates, Some(condition))
-    }
-
-    #[track_caller]
-    fn update(updates: &[(&Self, &Tensor)], condition: Option<&Tensor>) -> Result<()> {
-        let inputs: Vec<&Tensor> = updates.iter().map(|update| update.1).chain(condition).collect();
-        serve("Param::update_all", &inputs, || {
-            let changes = updates.iter().map(|(param, value)| param.replacement(value));
-            let changes = changes.collect::<Result<Vec<_>>>()?;
-            // The first run of a checkpointed function has made this change already.
-            if is_replaying() { Ok(()) } else { Self::commit(changes, condition).map(drop) }
-        })
-    }
-
-    /// The change that sets it to `value`.
-    pub(crate) fn replacement(&self, value: &Tensor) -> Result<Change> {
-        let (value, dtype) = (value.valid()?.value(), self.dtype());
-        self.0.leaf.node().spec().check("the new value", &value)?;
-        let program =
-            Expr::lower(&[(&Expr::variable(0), dtype)], &[Binding::Input(1, dtype)], dtype)?;
-        Ok(Change {
-            program: program.into(),
-            cells: vec![self.clone()],
-            operands: vec![value.array()?.clone()],
-        })
-    }
-
-    /// Moves the cells' handles into one commit, under all their locks.
-    pub(crate) fn commit(changes: Vec<Change>, condition: Option<&Tensor>) -> Result<Verdict> {
-        let condition = condition.map(|flag| flag.valid()?.value().array().cloned()).transpose()?;
-        let cells: Vec<Self> = changes.iter().flat_map(|change| change.cells.clone()).collect();
-        // Waiting for room under the locks would hold up every reader, and a kernel may be one.
-        let mut devices: Vec<Device> = cells.iter().map(Self::device).collect();
-        devices.dedup();
-        devices.iter().for_each(|device| device.0.wait_for_room());
-        // Locking in one order keeps two threads' commits from deadlocking.
-        let mut order: Vec<usize> = (0..cells.len()).collect();
-        order.sort_by_key(|&position| cells[position].id());
-        let distinct = order.windows(2).all(|pair| cells[pair[0]].id() != cells[pair[1]].id());
-        ensure!(distinct, Argument, "a parameter is updated twice at once");
-        let mut guards: Vec<_> =
-            order.into_iter().map(|at| (at, cells[at].0.array.lock())).collect();
-        guards.sort_by_key(|(position, _)| *position);
-        let mut states = guards.iter_mut().map(|(_, guard)| &mut **guard);
-        let update = |Change { program, cells, operands }| Update {
-            program,
-            states: states.by_ref().take(cells.len()).collect(),
-            operands,
-        };
-        without_blocking(|| commit(changes.into_iter().map(update).collect(), condition.as_ref()))
-    }
-
-    /// Lets state that starts at zero start again, if it could not be allocated.
-    pub(crate) fn zero_if_failed(&self) {
-        self.device().0.wait_for_room();
-        without_blocking(|| self.0.array.lock().zero_if_failed());
+    /// The live cells that have taken its place since it was made.
+    pub(crate) fn successors(&self) -> Vec<Self> {
+        let Some(list) = self.0.successors.get() else { return Vec::new() };
+        let cells: Vec<_> = list.lock().iter().filter_map(Weak::upgrade).collect();
+        cells.into_iter().map(Self).filter(|cell| cell.id() > self.id()).collect()
     }
 
     pub(crate) fn id(&self) -> LeafId {
@@ -222,6 +168,10 @@ impl Param {
             leaf,
             is_buffer,
             trainable: AtomicBool::new(!is_buffer),
+            history: Mutex::default(),
+            last_write: AtomicU64::new(0),
+            shared_steps: AtomicU64::new(0),
+            successors: OnceLock::new(),
         })))
     }
 }

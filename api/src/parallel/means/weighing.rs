@@ -1,0 +1,177 @@
+//! The arithmetic of weighting means, on the numbers of all shares of all ranks.
+
+use std::collections::BTreeMap;
+
+use cantus_runtime::ensure;
+
+use crate::Result;
+
+/// Weights and slopes that differ by less than this fraction count as equal: they are sums in `f32`.
+const TOLERANCE: f64 = 1e-5;
+
+/// Tells which means of different shares are parts of one: a line of the program, and how often the
+/// share had passed it before.
+pub(super) type Key = (u64, u64);
+
+/// What a mean is to the loss of its share.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::parallel) enum Role {
+    /// A term, perhaps scaled. Only such a mean can be given another weight.
+    Linear,
+    Nonlinear,
+    /// One of the share's examples has it to itself, so it rightly counts by examples.
+    OfOneExample,
+    /// It may be that, or one of several means over all examples.
+    Unclear,
+}
+
+/// What is known of a mean without its numbers.
+#[derive(Clone, Copy)]
+pub(in crate::parallel) struct Label {
+    pub(super) key: Key,
+    pub(super) role: Role,
+    /// Those of its share.
+    pub(super) examples: usize,
+    /// The number of its class labels, ignored ones too.
+    pub(super) len: usize,
+    /// Whether it is of its process's last round.
+    pub(super) is_last: bool,
+}
+
+impl Label {
+    pub const WORDS: usize = 6;
+    const ROLES: [Role; 4] = [Role::Linear, Role::Nonlinear, Role::OfOneExample, Role::Unclear];
+
+    pub fn encode(&self) -> [u64; Self::WORDS] {
+        let Self { key, role, examples, len, is_last } = *self;
+        [key.0, key.1, role as u64, examples as u64, len as u64, is_last.into()]
+    }
+
+    pub fn decode(&[site, repeat, role, examples, len, is_last]: &[u64; Self::WORDS]) -> Self {
+        let (role, examples, len) = (Self::ROLES[role as usize], examples as usize, len as usize);
+        Self { key: (site, repeat), role, examples, len, is_last: is_last == 1 }
+    }
+}
+
+/// A mean's weight, the loss's slope by it, and its value.
+type Numbers = [f64; 3];
+
+pub(super) struct Weighing {
+    labels: Vec<Label>,
+    /// Those of the whole batch.
+    examples: usize,
+    /// The positions of the parts of each mean.
+    groups: BTreeMap<Key, Vec<usize>>,
+}
+
+impl Weighing {
+    pub fn new(mut labels: Vec<Label>, examples: usize) -> Self {
+        // A share of one example cannot tell whether a mean is the example's or the share's. Others can.
+        let own = labels.iter().filter(|label| label.role == Role::OfOneExample);
+        let mut sites: Vec<u64> = own.map(|label| label.key.0).collect();
+        sites.dedup();
+        for label in labels.iter_mut().filter(|label| sites.contains(&label.key.0)) {
+            if label.examples == 1 && (label.is_last || label.role != Role::Linear) {
+                label.role = Role::OfOneExample;
+            }
+        }
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        labels.iter().enumerate().for_each(|(at, own)| groups.entry(own.key).or_default().push(at));
+        Self { labels, examples, groups }
+    }
+
+    pub fn labels(&self) -> &[Label] {
+        &self.labels
+    }
+
+    /// The output has the further cotangent of each part, then the scale of each mean's gradients for
+    /// each unit of weight, and last what to add to the loss.
+    pub fn output_len(&self) -> usize {
+        self.labels.len() + self.groups.len() + 1
+    }
+
+    pub fn scale_at(&self, key: &Key) -> usize {
+        self.labels.len() + self.groups.range(..key).count()
+    }
+
+    /// Whether each mean is a term of every share's loss, or else each example's own.
+    pub fn is_regular(&self) -> bool {
+        let is_own = |parts: &[usize]| self.all_are(Role::OfOneExample, parts);
+        self.groups.values().all(|parts| self.is_a_term_of_all(parts) || is_own(parts))
+    }
+
+    pub fn weigh(&self, numbers: &[Numbers], output: &mut [f64]) -> Result<()> {
+        let (batch, mut correction) = (self.examples as f64, 0.0);
+        for (group, (key, parts)) in self.groups.iter().enumerate() {
+            ensure!(
+                self.can_be_right(key, parts, numbers),
+                Argument,
+                "ignored labels or class weights make the shares of this batch count unequally, and the \
+                 loss is not simply a multiple of their mean plus other terms; return a sum and its \
+                 weight to `backward_weighted`"
+            );
+            let linear =
+                || parts.iter().copied().filter(|&at| self.labels[at].role == Role::Linear);
+            let weight: f64 = linear().map(|at| numbers[at][0]).sum();
+            let examples: f64 = linear().map(|at| self.labels[at].examples as f64).sum();
+            if weight == 0.0 {
+                // The mean of no labels is NaN, and has no gradient.
+                correction += if examples > 0.0 { f64::NAN } else { 0.0 };
+                continue;
+            }
+            output[self.labels.len() + group] = examples / weight / batch;
+            for at in linear() {
+                // In this order it is exactly zero for counts that are in proportion.
+                let ([own, slope, value], share) = (numbers[at], self.labels[at].examples as f64);
+                output[at] = slope * (own * examples / weight - share) / batch;
+                correction += if output[at] == 0.0 { 0.0 } else { output[at] * value };
+            }
+        }
+        output[self.output_len() - 1] = correction;
+        Ok(())
+    }
+
+    fn all_are(&self, role: Role, parts: &[usize]) -> bool {
+        parts.iter().all(|&at| self.labels[at].role == role)
+    }
+
+    fn is_in_every_share(&self, parts: &[usize]) -> bool {
+        parts.iter().map(|&at| self.labels[at].examples).sum::<usize>() == self.examples
+    }
+
+    fn is_a_term_of_all(&self, parts: &[usize]) -> bool {
+        self.all_are(Role::Linear, parts) && self.is_in_every_share(parts)
+    }
+
+    /// Whether the parts can be weighted, or weigh what their examples do and so need not be.
+    fn can_be_right(&self, key: &Key, parts: &[usize], numbers: &[Numbers]) -> bool {
+        if self.is_a_term_of_all(parts) && are_level(parts.iter().map(|&at| numbers[at][1])) {
+            return true;
+        }
+        let (label, weight) = (|at: usize| self.labels[at], |at: usize| numbers[at][0]);
+        let with_roles = |roles: [Role; 2]| {
+            parts.iter().copied().filter(move |&at| roles.contains(&label(at).role))
+        };
+        let of_shares = with_roles([Role::Linear, Role::Nonlinear]);
+        let by_labels = with_roles([Role::Unclear; 2]).map(|at| weight(at) / label(at).len as f64);
+        let is_a_loop = || {
+            let first = self.groups.get(&(key.0, 0)).into_iter().flatten();
+            first.map(|&at| label(at).role).any(|r| matches!(r, Role::OfOneExample | Role::Unclear))
+        };
+        // A share that lacks the mean may have left it out for want of labels.
+        let is_complete = self.is_in_every_share(parts)
+            || is_a_loop()
+            || parts.iter().all(|&at| weight(at) == label(at).len as f64);
+        is_complete
+            && are_level(of_shares.map(|at| weight(at) / label(at).examples as f64))
+            && are_level(by_labels)
+    }
+}
+
+/// NaNs pass, since they show in the loss anyway.
+fn are_level(numbers: impl Iterator<Item = f64>) -> bool {
+    let (low, high) =
+        numbers.fold((f64::NAN, f64::NAN), |(low, high), x| (low.min(x), high.max(x)));
+    let is_apart = high - low > TOLERANCE * high.abs().max(low.abs());
+    !is_apart
+}

@@ -1,0 +1,198 @@
+//! Changing parameters: all of a commit's or none, and at most two updates ahead of the device.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use cantus_autograd::is_replaying;
+use cantus_runtime::op::{Binding, Expr, Program};
+use cantus_runtime::{Array, Update, Verdict, commit, ensure, may_wait_for_room, without_blocking};
+
+use super::{Param, Receipt};
+use crate::parallel::Replica;
+use crate::tensor::serve;
+use crate::{Device, Result, Tensor};
+
+/// How many updates of a parameter may be queued before the outcome of the first is awaited.
+pub(crate) const UPDATES_AHEAD: usize = 2;
+
+/// One program's change to some cells of one shape.
+pub(crate) struct Change {
+    pub program: Arc<Program>,
+    pub cells: Vec<Param>,
+    pub operands: Vec<Array>,
+}
+
+/// What has been done to a cell, by which a `DataParallel` tells that its replicas may differ.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Version {
+    /// Grows with each write that is not known to be the same on all replicas. Later ones are larger.
+    pub last_write: u64,
+    /// The steps that it has taken on gradients that were summed over replicas.
+    pub shared_steps: u64,
+}
+
+/// A cell's updates.
+#[derive(Default)]
+pub(super) struct History {
+    /// How many have been asked for.
+    turns: usize,
+    /// Those that may have a skip to report, each with its turn.
+    open: Vec<(usize, Receipt)>,
+}
+
+impl Param {
+    /// Queues a new value of the same shape, dtype and device. See [`update_all`](Self::update_all).
+    ///
+    /// It also revives a parameter whose own value has failed.
+    #[track_caller]
+    pub fn set(&self, value: &Tensor) -> Result<()> {
+        Self::update_all(&[(self, value)])
+    }
+
+    /// Queues new values for several parameters, on any devices: all of them change, or none. On `Err`
+    /// nothing was changed.
+    ///
+    /// If a value turns out to have failed, the update is skipped and every parameter keeps its old value.
+    /// The update after the next of any of them returns the cause, so like an optimizer's step it waits
+    /// for the one before the last. A save of them or this thread's [`Device::synchronize`] returns it
+    /// sooner, and if nothing does, it is printed when the program exits.
+    ///
+    /// An update of buffers alone, such as running statistics, neither waits nor fails for an earlier one.
+    /// Under a [`Permit`](crate::Permit) no update waits, and a later one reports what is not known yet.
+    #[track_caller]
+    pub fn update_all(updates: &[(&Self, &Tensor)]) -> Result<()> {
+        Self::update(updates, None)
+    }
+
+    /// [`update_all`](Self::update_all), unless `condition`, a single `bool`, turns out to be false.
+    #[track_caller]
+    pub fn update_all_if(condition: &Tensor, updates: &[(&Self, &Tensor)]) -> Result<()> {
+        Self::update(updates, Some(condition))
+    }
+
+    #[track_caller]
+    fn update(updates: &[(&Self, &Tensor)], condition: Option<&Tensor>) -> Result<()> {
+        let inputs: Vec<&Tensor> = updates.iter().map(|update| update.1).chain(condition).collect();
+        serve("Param::update_all", &inputs, || {
+            let changes = updates.iter().map(|(param, value)| param.replacement(value));
+            let changes = changes.collect::<Result<Vec<_>>>()?;
+            // The first run of a checkpointed function has made this change already.
+            if is_replaying() {
+                return Ok(());
+            }
+            let params = || updates.iter().map(|update| update.0);
+            Self::take_turn(params())?;
+            Self::commit_and_file(changes, condition)?;
+            let is_in_pass = Replica::current().is_some();
+            Self::note_write(params().filter(|param| !(is_in_pass && param.is_buffer())));
+            Ok(())
+        })
+    }
+
+    /// The change that sets it to `value`.
+    pub(crate) fn replacement(&self, value: &Tensor) -> Result<Change> {
+        let (value, dtype) = (value.valid()?.value(), self.dtype());
+        self.0.leaf.node().spec().check("the new value", &value)?;
+        let program =
+            Expr::lower(&[(&Expr::variable(0), dtype)], &[Binding::Input(1, dtype)], dtype)?;
+        Ok(Change {
+            program: program.into(),
+            cells: vec![self.clone()],
+            operands: vec![value.array()?.clone()],
+        })
+    }
+
+    /// Begins an update of `params`, and fails if one that is due was skipped and nobody has been told.
+    pub(crate) fn take_turn<'a>(params: impl Iterator<Item = &'a Self>) -> Result<()> {
+        let mut due: Vec<Receipt> = Vec::new();
+        for param in params.filter(|param| !param.is_buffer()) {
+            let mut history = param.0.history.lock();
+            history.turns += 1;
+            history.open.retain(|(_, receipt)| !receipt.is_settled());
+            let old = history.open.iter().filter(|(turn, _)| turn + UPDATES_AHEAD <= history.turns);
+            due.extend(old.map(|(_, receipt)| receipt.clone()));
+        }
+        due.dedup();
+        due.retain(|receipt| may_wait_for_room() || receipt.verdict().outcome().is_some());
+        due.iter().try_for_each(Receipt::report)
+    }
+
+    /// [`commit`](Self::commit), with a receipt that sees to it that a skip is reported.
+    pub(crate) fn commit_and_file(
+        changes: Vec<Change>,
+        condition: Option<&Tensor>,
+    ) -> Result<Receipt> {
+        let cells = cells_of(&changes);
+        let receipt = Receipt::file(Self::commit(changes, condition)?, &cells);
+        // A step of several ranks is reported by the optimizer, on all of them at the same point.
+        let owners = cells.iter().filter(|cell| !cell.is_buffer());
+        for cell in owners.filter(|_| !receipt.verdict().spans_ranks()) {
+            let mut history = cell.0.history.lock();
+            let turn = history.turns;
+            history.open.push((turn, receipt.clone()));
+        }
+        Ok(receipt)
+    }
+
+    /// Makes `changes` or none of them, and waits to say which. Earlier updates do not concern it.
+    pub(crate) fn commit_and_wait(changes: Vec<Change>) -> Result<()> {
+        let cells = cells_of(&changes);
+        Self::commit(changes, None)?.wait()?;
+        Self::note_write(cells.iter());
+        Ok(())
+    }
+
+    /// Moves the cells' handles into one commit, under all their locks.
+    pub(crate) fn commit(changes: Vec<Change>, condition: Option<&Tensor>) -> Result<Verdict> {
+        let condition = condition.map(|flag| flag.valid()?.value().array().cloned()).transpose()?;
+        let cells = cells_of(&changes);
+        // Waiting for room under the locks would hold up every reader, and a kernel may be one.
+        let mut devices: Vec<Device> = cells.iter().map(Self::device).collect();
+        devices.dedup();
+        devices.iter().for_each(|device| device.0.wait_for_room());
+        // Locking in one order keeps two threads' commits from deadlocking.
+        let mut order: Vec<usize> = (0..cells.len()).collect();
+        order.sort_by_key(|&position| cells[position].id());
+        let distinct = order.windows(2).all(|pair| cells[pair[0]].id() != cells[pair[1]].id());
+        ensure!(distinct, Argument, "a parameter is updated twice at once");
+        let mut guards: Vec<_> =
+            order.into_iter().map(|at| (at, cells[at].0.array.lock())).collect();
+        guards.sort_by_key(|(position, _)| *position);
+        let mut states = guards.iter_mut().map(|(_, guard)| &mut **guard);
+        let update = |Change { program, cells, operands }| Update {
+            program,
+            states: states.by_ref().take(cells.len()).collect(),
+            operands,
+        };
+        without_blocking(|| commit(changes.into_iter().map(update).collect(), condition.as_ref()))
+    }
+
+    /// Lets state that starts at zero start again, if it could not be allocated.
+    pub(crate) fn zero_if_failed(&self) {
+        self.device().0.wait_for_room();
+        without_blocking(|| self.0.array.lock().zero_if_failed());
+    }
+
+    pub(crate) fn version(&self) -> Version {
+        // Relaxed: a version is only compared, and values are read under the cell's lock.
+        let [last_write, shared_steps] =
+            [&self.0.last_write, &self.0.shared_steps].map(|count| count.load(Ordering::Relaxed));
+        Version { last_write, shared_steps }
+    }
+
+    /// Notes one write of `params` that their replicas may not have had.
+    pub(crate) fn note_write<'a>(params: impl Iterator<Item = &'a Self>) {
+        static WRITES: AtomicU64 = AtomicU64::new(1);
+        let write = WRITES.fetch_add(1, Ordering::Relaxed);
+        params.for_each(|param| param.0.last_write.store(write, Ordering::Relaxed));
+    }
+
+    /// Notes a step that all its replicas have taken alike.
+    pub(crate) fn note_shared_step(&self) {
+        self.0.shared_steps.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+fn cells_of(changes: &[Change]) -> Vec<Param> {
+    changes.iter().flat_map(|change| &change.cells).cloned().collect()
+}

@@ -1,0 +1,133 @@
+//! Ignored labels and class weights count under `DataParallel::backward` as they do on one device.
+
+use cantus::prelude::*;
+
+use crate::fixtures::{Mlp, assert_close, own_device, random};
+
+const NO: i64 = -100;
+/// With these the first shares have no label at all, and later ones have different numbers.
+const UNEVEN: [i64; 9] = [NO, NO, NO, NO, 2, 0, NO, 1, 1];
+
+type Loss<'a> = &'a (dyn Fn(&Mlp, [&Tensor; 2]) -> Tensor + Sync);
+
+/// The loss and the gradients on `replicas`, checked against those of one device.
+fn compare(labels: &Tensor, [replicas, micro_batch]: [usize; 2], loss: Loss) -> Result<()> {
+    let (single, x) = (Mlp::new(&Device::cpu(0)), random(&[labels.dim(0)?, 4], 2));
+    let devices = Vec::from_iter((0..replicas).map(|_| own_device()));
+    let model = DataParallel::new(single.deep_copy()?, &devices)?.micro_batch(micro_batch);
+    let (got, gradients) = model.backward([&x, labels], loss)?;
+    got.wait()?;
+    let want = loss(&single, [&x, labels]);
+    assert_close(&got, &want);
+    let expected = want.backward()?;
+    for replica in model.replicas() {
+        for (param, original) in replica.params().iter().zip(single.params()) {
+            assert_close(&gradients.wrt(param), &expected.wrt(&original));
+        }
+    }
+    Ok(())
+}
+
+const SPLITS: [[usize; 2]; 6] = [[2, 99], [3, 99], [4, 99], [1, 2], [2, 2], [3, 1]];
+
+fn weighted(device: &Device) -> ClassLoss {
+    ClassLoss::new().weight(&Tensor::new([0.2, 1.0, 5.0], device))
+}
+
+#[test]
+fn a_mean_that_is_scaled_or_added_to_gives_the_loss_and_gradients_of_one_device() -> Result<()> {
+    let scaler = optim::LossScaler::new(&Device::cpu(0))?;
+    let losses: [Loss; 8] = [
+        &Mlp::loss,
+        &|net, [x, y]| {
+            net.logits(x).cross_entropy_with(y, weighted(&x.device().unwrap()).label_smoothing(0.1))
+        },
+        &|net, [x, y]| net.logits(x).log_softmax(-1).nll_loss(y) / 4,
+        &|net, batch| scaler.scale(&net.loss(batch)),
+        &|net, batch| net.loss(batch) + net.out.weight.tensor().square().sum_all() * 0.3,
+        &|net, batch| net.loss(batch) * 0.5 - net.logits(batch[0]).square().mean_all(),
+        &|net, [x, y]| {
+            net.loss([x, y])
+                + 2 * net.logits(&x.sin()).cross_entropy(&y.eq(1).if_else(NO, y.abs().remainder(3)))
+        },
+        &|net, [x, y]| {
+            let net = net.clone();
+            checkpoint(&[x.clone(), y.clone()], move |[x, y]| net.loss([x, y]) * 3)
+        },
+    ];
+    for loss in losses {
+        SPLITS.into_iter().try_for_each(|split| compare(&Tensor::from(UNEVEN), split, loss))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_batch_without_any_label_has_a_loss_of_nan_and_no_gradient() -> Result<()> {
+    let model =
+        DataParallel::new(Mlp::new(&own_device()), &[own_device(), own_device()])?.micro_batch(1);
+    let (loss, gradients) =
+        model.backward([&random(&[4, 4], 1), &Tensor::from([NO; 4])], Mlp::loss)?;
+    assert!(loss.item::<f64>()?.is_nan());
+    assert_eq!(gradients.norm().item::<f64>()?, 0.0);
+    Ok(())
+}
+
+#[test]
+fn a_loss_that_cannot_be_weighted_fails_only_if_the_shares_are_out_of_proportion() -> Result<()> {
+    let count = |y: &Tensor| y.ne(NO).sum_all();
+    let losses: [Loss; 4] = [
+        &|net, batch| net.loss(batch).sqrt(),
+        &|net, batch| net.loss(batch) * net.out.weight.tensor().sum_all(),
+        &|net, batch| net.loss(batch) * count(batch[1]),
+        &|net, batch| match count(batch[1]).item::<i64>().unwrap() {
+            0 => net.logits(batch[0]).sum_all() * 0,
+            _ => net.loss(batch),
+        },
+    ];
+    for (loss, micro_batch) in losses.into_iter().flat_map(|loss| [(loss, 99), (loss, 2)]) {
+        let model = DataParallel::new(Mlp::new(&own_device()), &[own_device(), own_device()])?;
+        let (model, x) = (model.micro_batch(micro_batch), random(&[8, 4], 1));
+        let run =
+            |labels: [i64; 8]| model.backward([&x, &Tensor::from(labels)], loss)?.0.item::<f64>();
+        assert!(run([0, NO, NO, 1, 2, NO, 1, NO])?.is_finite());
+        let error = run([0, 1, 2, NO, NO, NO, NO, NO]).unwrap_err().to_string();
+        assert!(error.contains("`backward_weighted`"), "{error}");
+    }
+    Ok(())
+}
+
+/// Five examples of three positions each.
+fn sequences() -> Tensor {
+    Tensor::from([[0, NO, NO], [1, 2, 0], [2, 1, NO], [0, NO, 1], [1, 1, 1]])
+}
+
+#[test]
+fn a_mean_for_each_position_is_weighted_and_one_for_each_example_is_not() -> Result<()> {
+    let by_position: Loss = &|net, [x, y]| {
+        let at = |position| (net.logits(x) * (position + 1)).cross_entropy(&y.at((.., position)));
+        Tensor::stack(&Vec::from_iter((0..3).map(at)), 0).mean_all()
+    };
+    let by_example: Loss = &|net, [x, y]| {
+        let of = |row: usize| net.logits(&x.at(row)).broadcast_to([3, 3]).cross_entropy(&y.at(row));
+        Tensor::stack(&Vec::from_iter((0..x.dim(0).unwrap()).map(of)), 0).mean_all()
+    };
+    for split in [[2, 99], [4, 99], [2, 2]] {
+        compare(&sequences(), split, by_position)?;
+        compare(&sequences(), split, by_example)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_loop_that_may_be_over_examples_or_over_heads_is_not_guessed_at() -> Result<()> {
+    let unclear: Loss = &|net, [x, y]| {
+        let of = |row: usize| {
+            net.logits(&x.at(row)).broadcast_to([3, 3]).cross_entropy(&(y.at(row) + 0))
+        };
+        Tensor::stack(&Vec::from_iter((0..x.dim(0).unwrap()).map(of)), 0).mean_all()
+    };
+    compare(&sequences().abs().remainder(3), [2, 99], unclear)?;
+    let error = compare(&sequences(), [2, 99], unclear).unwrap_err().to_string();
+    assert!(error.contains("`backward_weighted`"), "{error}");
+    Ok(())
+}
