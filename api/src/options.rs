@@ -146,8 +146,14 @@ builder! {
 builder! {
     /// For attention.
     Attention {
-        /// A `bool` tensor that is true where a query may look, or numbers to add to the scores.
+        /// Where a query may look: `bool`, or integers that are zero for a hidden key. Floating-point
+        /// numbers are added to the scores instead. It broadcasts to `[.., heads, queries, keys]`, so a
+        /// tokenizer's `[batch, keys]` belongs in [`key_mask`](Self::key_mask).
         mask(mask: &Tensor): Option<Tensor> = None => Some(mask.clone());
+        /// Which keys are real, for all heads and queries: `bool` or integers of `[batch, keys]`, as
+        /// tokenizers give them, that are zero for padding. Its leading axes are the first axes of the
+        /// queries, and its keys include cached ones. A key must pass `mask` and `causal` too.
+        key_mask(mask: &Tensor): Option<Tensor> = None => Some(mask.clone());
         /// Whether queries see no later key. The last query sees all keys, as a cache of keys needs;
         /// PyTorch aligns the first query with the first key instead. Default: no.
         causal(causal: bool): bool = false => causal;

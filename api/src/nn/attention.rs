@@ -6,7 +6,7 @@ use super::{AttentionOptions, Dropout, KvCache, Linear, Rotary, init};
 use crate::args::Creation;
 use crate::options::Attention;
 use crate::tensor::{Valid, composed, serve};
-use crate::{DType, Forward, Module, Param, Result, Tensor};
+use crate::{Forward, Module, Param, Result, Tensor};
 
 /// What one call of [`MultiheadAttention::forward_with`] takes besides its input.
 #[derive(Debug, Default)]
@@ -30,13 +30,15 @@ impl<'a> Attend<'a> {
         Self { source: Some([keys.clone(), values.clone()]), ..self }
     }
 
-    /// A `bool` tensor that is true where a query **may** look, or numbers to add to the scores. It
-    /// broadcasts to `[batch, heads, queries, keys]`, where the keys include cached ones.
+    /// Where a query **may** look: `bool`, or integers that are zero for a hidden key. Floating-point
+    /// numbers are added to the scores instead. It broadcasts to `[batch, heads, queries, keys]`, where
+    /// the keys include cached ones.
     pub fn mask(self, mask: &Tensor) -> Self {
         Self { mask: Some(mask.clone()), ..self }
     }
 
-    /// A `bool` tensor of `[batch, keys]` that is true for real keys and false for padding.
+    /// Which keys are real: `bool` or integers of `[batch, keys]`, as tokenizers give them, that are
+    /// zero for padding. The keys include cached ones.
     pub fn key_mask(self, mask: &Tensor) -> Self {
         Self { key_mask: Some(mask.clone()), ..self }
     }
@@ -69,19 +71,19 @@ impl<'a> Attend<'a> {
         }
     }
 
-    /// Both masks as one, for keys of `[.., heads, length, width]`.
-    fn joined_mask(&self, keys: Valid<'_>) -> Result<Option<Tensor>> {
-        let Some(real) = &self.key_mask else { return Ok(self.mask.clone()) };
-        let wanted = [&keys.shape()[..keys.rank() - 3], &[keys.dim(-2)?]].concat();
-        let (dtype, shape) = (real.dtype()?, real.shape()?);
-        ensure!(dtype == DType::Bool, DType, "the key mask must be bool, not {dtype}");
-        ensure!(shape == wanted, Shape, "the key mask must have shape {wanted:?}, not {shape:?}");
-        let real = real.unsqueeze(-2).unsqueeze(-2);
-        Ok(Some(match &self.mask {
-            None => real,
-            Some(mask) if mask.dtype()? == DType::Bool => real & mask,
-            Some(mask) => real.if_else(mask.valid()?.to_wide()?, f64::NEG_INFINITY),
-        }))
+    /// Options with its masks, for keys of `[.., heads, length, width]`.
+    fn masks(&self, keys: Valid<'_>) -> Result<Attention> {
+        if let Some(real) = &self.key_mask {
+            // Without a batch, the op would take a mask's first axis for the heads.
+            let wanted = [&keys.shape()[..keys.rank() - 3], &[keys.dim(-2)?]].concat();
+            let own = real.shape()?;
+            ensure!(own == wanted, Shape, "the key mask must have shape {wanted:?}, not {own:?}");
+        }
+        Ok(Attention {
+            mask: self.mask.clone(),
+            key_mask: self.key_mask.clone(),
+            ..Attention::new()
+        })
     }
 }
 
@@ -209,11 +211,8 @@ impl MultiheadAttention {
         if let Some(cache) = &mut call.cache {
             [k, v] = cache.append(&k, &v);
         }
-        let mut options =
-            Attention::new().causal(self.causal).dropout(self.dropout.active_probability());
-        if let Some(mask) = call.joined_mask(k.valid()?)? {
-            options = options.mask(&mask);
-        }
+        let options =
+            call.masks(k.valid()?)?.causal(self.causal).dropout(self.dropout.active_probability());
         Ok(q.attention_with(&k, &v, options)
             .transpose(-2, -3)
             .flatten(-2, -1)

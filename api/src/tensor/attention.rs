@@ -5,6 +5,7 @@ use cantus_runtime::op::Fused;
 
 use super::frame::fused_or;
 use super::precision::exactly;
+use super::random::require;
 use super::{Valid, composed};
 use crate::args::keep;
 use crate::options::Attention;
@@ -32,6 +33,33 @@ fn weights(scores: Valid<'_>) -> Tensor {
     powers / total
 }
 
+/// A mask of `bool`s or integers, as `bool`s.
+fn visible(mask: Valid<'_>) -> Result<Tensor> {
+    let dtype = mask.dtype();
+    ensure!(!dtype.is_inexact(), DType, "a mask of keys must be bool or integers, not {dtype}");
+    let is_set = mask.cast(DType::Bool);
+    if dtype == DType::Bool || dtype.is_unsigned() {
+        return Ok(is_set);
+    }
+    // `(1 - mask) * -10000` is meant to be added, and as `bool`s it would show only the padding.
+    let negative =
+        &"an integer mask cannot be negative; one to add to the scores must be floating-point";
+    require(&is_set, &mask.ge(0), negative)
+}
+
+/// A key mask with as many axes as `scores`.
+fn real_keys(mask: Valid<'_>, scores: &[usize]) -> Result<Tensor> {
+    let (visible, shape) = (visible(mask)?, mask.shape());
+    let (leading, keys) = (&scores[..scores.len() - 2], scores[scores.len() - 1]);
+    let fits = shape.split_last().is_some_and(|(&own, batch)| {
+        let fits = |(&own, &wanted): (&usize, &usize)| own == wanted || own == 1;
+        own == keys && batch.len() <= leading.len() && batch.iter().zip(leading).all(fits)
+    });
+    let wanted = [&leading[..leading.len().min(1)], &[keys]].concat();
+    ensure!(fits, Shape, "the key mask must have a shape like {wanted:?}, not {shape:?}");
+    Ok((shape.len()..scores.len()).fold(visible, |mask, _| mask.unsqueeze(-2)))
+}
+
 fn definition(
     [query, keys, values]: [Valid<'_>; 3],
     scale: f64,
@@ -40,12 +68,24 @@ fn definition(
     let (rows, columns) = (query.dim(-2)? as i64, keys.dim(-2)? as i64);
     let mut scores = (query.to_wide()? * scale).matmul(&shared_heads(keys, query)?.t());
     if let Some(mask) = &options.mask {
-        match mask.dtype()? {
-            DType::Bool => {
-                scores = mask.broadcast_to(scores.shape()?).if_else(scores, f64::NEG_INFINITY)
-            }
-            _ => scores += mask.valid()?.to_wide()?,
+        let mask = mask.valid()?;
+        if mask.dtype().is_inexact() {
+            scores += mask.to_wide()?;
+        } else {
+            let (own, wanted) = (mask.shape(), scores.shape()?);
+            let visible = visible(mask)?;
+            ensure!(
+                own.len() <= wanted.len()
+                    && own.iter().rev().zip(wanted.iter().rev()).all(|(a, b)| a == b || *a == 1),
+                Shape,
+                "a mask of {own:?} does not broadcast to the scores, {wanted:?}; one of [batch, keys] \
+                 is a `key_mask`"
+            );
+            scores = visible.if_else(scores, f64::NEG_INFINITY);
         }
+    }
+    if let Some(mask) = &options.key_mask {
+        scores = real_keys(mask.valid()?, scores.shape()?)?.if_else(scores, f64::NEG_INFINITY);
     }
     if options.causal {
         let visible = Tensor::tri(rows, columns, columns - rows, query.beside(DType::Bool));
@@ -61,7 +101,7 @@ fn attend(operands @ [query, ..]: [Valid<'_>; 3], options: &Attention) -> Result
         query.check_same_dtype(x)?;
     }
     let scale = options.scale.unwrap_or((query.dim(-1)?.max(1) as f64).sqrt().recip());
-    let is_plain = options.mask.is_none() && options.dropout == 0.0;
+    let is_plain = options.mask.is_none() && options.key_mask.is_none() && options.dropout == 0.0;
     if !is_plain || query.rank() > 4 || operands.iter().any(|x| x.rank() != query.rank()) {
         return definition(operands, scale, options);
     }
@@ -82,7 +122,7 @@ impl Tensor {
         self.attention_with(keys, values, Attention::new())
     }
 
-    /// [`attention`](Self::attention), with a mask, a scale or dropout.
+    /// [`attention`](Self::attention), with masks, a scale or dropout.
     #[doc = example!(Tensor::zeros([2, 1], &cpu).attention_with(&Tensor::ones([2, 1], &cpu), &Tensor::from([[2f32], [4.0]]), Attention::new().causal(true)) => [[2.0], [3.0]])]
     #[track_caller]
     pub fn attention_with(&self, keys: &Self, values: &Self, options: Attention) -> Self {

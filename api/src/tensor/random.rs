@@ -27,7 +27,11 @@ fn draw(distribution: Distribution, shape: &[i64], creation: &Creation) -> Resul
 }
 
 /// `x`, which fails once it is computed unless all of `holds` is true. Nothing waits.
-fn require(x: &Tensor, holds: &Tensor, otherwise: &'static &'static str) -> Result<Tensor> {
+pub(super) fn require(
+    x: &Tensor,
+    holds: &Tensor,
+    otherwise: &'static &'static str,
+) -> Result<Tensor> {
     let position = holds.all(..).logical_not().cast(DType::I64).unsqueeze(0);
     let probe = Tensor::full(1, true, &x.device()?);
     let call = Call { meaning: Some(otherwise), ..Call::current_or("require") };

@@ -118,7 +118,8 @@ fn bad_inputs_are_errors_at_the_users_line() -> Result<()> {
     assert_refused(x.apply(&MultiheadAttention::new(4, 2, d)?).shape(), "MultiheadAttention");
     let (layer, call) = (MultiheadAttention::new(5, 1, d)?, Attend::new);
     assert_refused(layer.forward_with(x, call().source(x, &x.at(..1))).shape(), "batch");
-    assert_refused(layer.forward_with(x, call().key_mask(x)).shape(), "must be bool");
+    let floats = &x.at((.., .., 0));
+    assert_refused(layer.forward_with(x, call().key_mask(floats)).shape(), "must be bool");
     assert_refused(layer.forward_with(x, call().key_mask(&x.gt(0))).shape(), "shape [2, 3]");
     assert_refused(KvCache::new(2).append(x, x)[0].shape(), "capacity of 2");
     assert_refused(Rotary::new().rotate(x, 0).shape(), "pairs");

@@ -17,6 +17,7 @@ mod handles;
 mod layers;
 mod layers_cache;
 mod layers_use;
+mod masks;
 mod modules;
 mod optimizers;
 mod optimizers_state;

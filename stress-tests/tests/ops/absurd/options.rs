@@ -25,7 +25,7 @@ builders! { a:
     bilinear: Bilinear, align_corners(a.flag());
     norm: Norm, eps(a.float()) momentum(a.float()) weight(&a.x(1)) bias(&a.x(1));
     attention: Attention, mask(&a.mask(2)) mask(&a.x(2)) causal(a.flag()) scale(a.float())
-        dropout(a.float());
+        dropout(a.float()) key_mask(&a.mask(2)) key_mask(&a.x(1));
     classes: ClassLoss, weight(&a.x(1)) ignore_index(a.int()) label_smoothing(a.float())
         reduction(a.reduction());
     huber: Huber, delta(a.float()) reduction(a.reduction());
