@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use cantus_runtime::{bail, ensure, error};
+use parking_lot::Mutex;
 
 use super::atomic::folder_of;
 use super::detect::{self, Format};
@@ -12,17 +13,22 @@ use super::entry::Entry;
 use super::failure::{of_tensor, reading};
 use super::safetensors::{self, Entries, Metadata};
 use super::source::Source;
-use super::{State, npy, npz, shards};
+use super::{State, checksum, npy, npz, shards};
 use crate::tensor::serve;
 use crate::{DType, Device, Result, Tensor};
 
 /// What NumPy calls an array that was given no name.
 const UNNAMED: &str = "arr_0";
+/// How often opening starts again because a save has replaced the files meanwhile.
+const ATTEMPTS: usize = 100;
 
 /// An open file of tensors. Opening reads only its header; a tensor is copied when it is asked for.
 ///
-/// The file may be removed or replaced meanwhile, as every save of Cantus does. If a program truncates
-/// it, loading a lost tensor is an error.
+/// The file may be removed or replaced meanwhile, as every save of Cantus does. If a program writes
+/// over it or truncates it, loading a tensor is an error.
+///
+/// The first tensor that is loaded from a [`Checkpoint`](super::Checkpoint) has the checksum of the whole
+/// file checked.
 ///
 /// ```
 /// # use cantus::{io, prelude::*};
@@ -42,6 +48,8 @@ pub struct Archive {
     /// With the position of each one's file.
     entries: BTreeMap<String, (usize, Result<Entry>)>,
     metadata: Metadata,
+    /// Whether its checksum, if it has one, is still to be checked.
+    unverified: Mutex<bool>,
 }
 
 impl Archive {
@@ -49,6 +57,22 @@ impl Archive {
     /// `.npy` file, whose array is called `arr_0`. The contents decide the format, not the name.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         reading(path.as_ref(), || Self::open_plainly(path.as_ref()))
+    }
+
+    /// [`open`](Self::open), but a checkpoint's checksum and version are not checked. This is for
+    /// rescuing what is left of a damaged one, so any value may be wrong.
+    ///
+    /// ```
+    /// # use cantus::{io, prelude::*};
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let path = folder.path().join("run.safetensors");
+    /// # io::Checkpoint::new().part("step", &mut 7u8).save(&path)?;
+    /// let rescued = io::Archive::salvage(&path)?.tensors(&Device::cpu(0))?;
+    /// assert_eq!(rescued["step/value"].item::<u8>()?, 7);
+    /// # Ok::<(), cantus::Error>(())
+    /// ```
+    pub fn salvage(path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { unverified: Mutex::new(false), ..Self::open(path)? })
     }
 
     /// The names of its tensors, sorted.
@@ -77,16 +101,40 @@ impl Archive {
         serve("load", &[], || reading(&self.path, || self.fetch(name, device)))
     }
 
+    /// Loads every tensor.
+    #[track_caller]
+    pub fn tensors(&self, device: &Device) -> Result<State> {
+        serve("load", &[], || reading(&self.path, || self.fetch_all("", device)))
+    }
+
     /// [`open`](Self::open), for callers that put the path in errors themselves.
     pub(super) fn open_plainly(path: &Path) -> Result<Self> {
-        let (files, entries, metadata) = Default::default();
-        let mut archive = Self { path: path.to_owned(), files, entries, metadata };
-        let chosen = shards::resolve(path)?;
-        archive.add(&chosen).map_err(|error| match chosen.file_name() {
-            Some(name) if chosen != path => error.prefixed(&format!("{}: ", name.display())),
-            _ => error,
-        })?;
-        Ok(archive)
+        for _ in 0..ATTEMPTS {
+            let (files, entries, metadata) = Default::default();
+            let unverified = Mutex::new(true);
+            let mut archive = Self { path: path.to_owned(), files, entries, metadata, unverified };
+            let chosen = shards::resolve(path)?;
+            match archive.add(&chosen) {
+                Ok(true) => return Ok(archive),
+                Err(error) if shards::resolve(path)? == chosen => {
+                    let name = chosen.file_name().filter(|_| chosen != path);
+                    let prefix = name.map(|name| format!("{}: ", name.display()));
+                    return Err(error.prefixed(&prefix.unwrap_or_default()));
+                }
+                _ => {}
+            }
+        }
+        bail!(Io, "it was replaced {ATTEMPTS} times while it was being opened")
+    }
+
+    /// Checks the checksum of a checkpoint, unless it has passed before.
+    pub(super) fn verify(&self) -> Result<()> {
+        let mut unverified = self.unverified.lock();
+        if *unverified && checksum::is_checkpoint(&self.metadata) {
+            checksum::verify(self)?;
+        }
+        *unverified = false;
+        Ok(())
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -102,6 +150,7 @@ impl Archive {
     }
 
     pub(super) fn fetch(&self, name: &str, device: &Device) -> Result<Tensor> {
+        self.verify()?;
         let (file, entry) = self.entry(name)?;
         entry.tensor(file, device).map_err(of_tensor(name))
     }
@@ -112,21 +161,24 @@ impl Archive {
         wanted.map(|(name, short)| Ok((short.to_owned(), self.fetch(name, device)?))).collect()
     }
 
-    fn add(&mut self, path: &Path) -> Result<()> {
+    /// False if `path` is an index that a save has replaced meanwhile, with the shards of its names.
+    fn add(&mut self, path: &Path) -> Result<bool> {
         let file = Source::open(path)?;
         let contents = match detect::format_of(&file)? {
             Format::Safetensors => safetensors::parse(&file)?,
             Format::Npy => ([(UNNAMED.into(), Ok(npy::parse(&file)?))].into(), Metadata::new()),
             Format::Npz => (npz::parse(&file)?, Metadata::new()),
             Format::Index => {
-                return shards::parse_index(&file)?.into_iter().try_for_each(|(shard, names)| {
-                    self.add_shard(&folder_of(path).join(&shard), names)
-                        .map_err(|error| error.prefixed(&format!("shard {shard:?}: ")))
-                });
+                let added =
+                    shards::parse_index(&file)?.into_iter().try_for_each(|(shard, names)| {
+                        self.add_shard(&folder_of(path).join(&shard), names)
+                            .map_err(|error| error.prefixed(&format!("shard {shard:?}: ")))
+                    });
+                return if file.is_at(path) { added.map(|()| true) } else { Ok(false) };
             }
         };
         self.keep(file, contents);
-        Ok(())
+        Ok(true)
     }
 
     fn add_shard(&mut self, path: &Path, names: Vec<String>) -> Result<()> {

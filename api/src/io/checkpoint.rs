@@ -6,21 +6,17 @@ use std::fmt;
 use std::io::{Seek, Write};
 use std::path::Path;
 
-use cantus_runtime::{bail, ensure, error};
+use cantus_runtime::{ensure, error};
 use serde_json::json;
 
+use super::checksum::{self, CHECKSUM_KEY, Checksum, PARTS_KEY, VERSION, VERSION_KEY};
 use super::failure::{reading, system};
 use super::files::{saving, settle};
 use super::matching::{Matching, Stored};
-use super::safetensors::{Contents, Metadata, tag};
-use super::{Archive, State, Stateful, atomic, state_of};
+use super::safetensors::{Contents, Metadata};
+use super::{Archive, State, Stateful, atomic, listing, state_of};
 use crate::tensor::serve;
-use crate::{DType, Device, Module, Result};
-
-const VERSION: u64 = 1;
-const VERSION_KEY: &str = "cantus.checkpoint";
-const PARTS_KEY: &str = "cantus.parts";
-const CHECKSUM_KEY: &str = "cantus.crc32";
+use crate::{Device, Module, Result};
 
 /// The models and other parts of a training run, by name, to be saved or restored together.
 ///
@@ -137,11 +133,13 @@ impl<'a> Checkpoint<'a> {
     fn restore(&mut self, path: &Path, whole: bool) -> Result<()> {
         let own = self.kinds()?;
         let archive = Archive::open_plainly(path)?;
-        let saved = verify(&archive)?;
+        let saved = saved_kinds(&archive)?;
         let mut matching = Matching::new(Stored::File(&archive));
         let is_saved = |name: &String| saved.get(name).is_some_and(|kind| kind == own[name]);
         for (name, kind) in own.iter().filter(|(name, _)| !is_saved(name)) {
-            matching.object(error!(Argument, "there is no {kind} {name:?} among {saved:?}"));
+            let kinds = saved.iter().map(|(name, kind)| format!("{kind} {name:?}"));
+            let saved = listing::first_of(kinds, ", ");
+            matching.object(error!(Argument, "there is no {kind} {name:?} among {saved}"));
         }
         for (name, kind) in saved.iter().filter(|(name, _)| whole && !own.contains_key(*name)) {
             let advice = "add it, or use `load_only`";
@@ -167,57 +165,13 @@ impl<'a> Checkpoint<'a> {
     }
 }
 
-pub(super) fn is_checkpoint(archive: &Archive) -> bool {
-    archive.metadata().contains_key(VERSION_KEY)
-}
-
-/// Checks the version and the checksum, and gives the kind of each part.
-fn verify(archive: &Archive) -> Result<BTreeMap<String, String>> {
-    ensure!(is_checkpoint(archive), Format, "it is not a checkpoint; `load_module` loads weights");
-    let field = |key: &str| {
-        archive.metadata().get(key).ok_or_else(|| error!(Format, "it is damaged: it lacks {key:?}"))
-    };
-    let version = field(VERSION_KEY)?;
-    match version.parse() {
-        Ok(VERSION) => {}
-        Ok(newer) if newer > VERSION => bail!(
-            Format,
-            "it is a checkpoint of version {newer}, and this Cantus reads up to {VERSION}; upgrade it"
-        ),
-        _ => bail!(Format, "it is damaged: {version:?} is not a checkpoint version"),
-    }
-    let parts = field(PARTS_KEY)?;
-    let mut checksum = Checksum::new(parts);
-    for name in archive.names() {
-        let (file, entry) = archive.entry(name)?;
-        let sum = file.crc32(entry.range.clone())?;
-        checksum.add(name, entry.description.dtype, &entry.description.shape, sum)?;
-    }
-    let intact = checksum.finish() == *field(CHECKSUM_KEY)?;
-    ensure!(intact, Format, "it is damaged or was edited: the checksum does not match");
-    serde_json::from_str(parts).map_err(|cause| error!(Format, "its parts are invalid: {cause}"))
-}
-
-/// It covers the contents and not their places in the file, so it survives a copy by another library.
-struct Checksum(crc32fast::Hasher);
-
-impl Checksum {
-    fn new(parts: &str) -> Self {
-        let mut hasher = crc32fast::Hasher::new();
-        hasher.update(format!("{parts}\n").as_bytes());
-        Self(hasher)
-    }
-
-    /// Tensors must come in the order of their names.
-    fn add(&mut self, name: &str, dtype: DType, shape: &[usize], data: u32) -> Result<()> {
-        let line = format!("{name} {} {} {data:08x}\n", tag(dtype)?, json!(shape));
-        self.0.update(line.as_bytes());
-        Ok(())
-    }
-
-    fn finish(self) -> String {
-        format!("{:08x}", self.0.finalize())
-    }
+/// The kind of each part of a checkpoint that is intact.
+fn saved_kinds(archive: &Archive) -> Result<BTreeMap<String, String>> {
+    let is_checkpoint = checksum::is_checkpoint(archive.metadata());
+    ensure!(is_checkpoint, Format, "it is not a checkpoint; `load_module` loads weights");
+    archive.verify()?;
+    serde_json::from_str(checksum::field(archive.metadata(), PARTS_KEY)?)
+        .map_err(|cause| error!(Format, "its parts are invalid: {cause}"))
 }
 
 impl fmt::Debug for Checkpoint<'_> {

@@ -108,7 +108,8 @@ impl Entry {
     fn values<T: Element>(&self, file: &Source) -> Result<Vec<T>> {
         let bytes = self.description.bytes()?;
         host_vec(bytes / size_of::<T>(), |values| {
-            self.stream(file, bytes as u64, &mut |chunk| self.description.append(chunk, values))
+            self.stream(file, bytes as u64, &mut |chunk| self.description.append(chunk, values))?;
+            file.check_unchanged()
         })
     }
 

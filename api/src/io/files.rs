@@ -6,8 +6,8 @@ use std::path::Path;
 use cantus_runtime::{bail, ensure};
 
 use super::failure::{of_tensor, reading, writing};
-use super::safetensors::{Contents, Metadata};
-use super::{Archive, State, atomic, npy, npz, shards};
+use super::safetensors::Metadata;
+use super::{Archive, State, atomic, checksum, npy, npz, sharding};
 use crate::tensor::serve;
 use crate::{Device, Result, Tensor};
 
@@ -32,14 +32,15 @@ impl Saving {
     }
 
     /// Writes shards of at most this much data, and an index, as Hugging Face does. A larger tensor
-    /// gets a shard to itself.
+    /// gets a shard to itself. If the usual names are taken, the shards get others.
     pub fn shard_size(mut self, bytes: u64) -> Self {
         self.shard_size = Some(bytes);
         self
     }
 }
 
-/// Loads every tensor of a file or folder that [`Archive::open`] takes.
+/// Loads every tensor of a file or folder that [`Archive::open`] takes. A checkpoint whose checksum does
+/// not match is an error; see [`Archive::salvage`].
 ///
 /// ```
 /// # use cantus::{io, prelude::*};
@@ -112,10 +113,10 @@ pub fn save_with(path: impl AsRef<Path>, tensors: &State, options: Saving) -> Re
         );
         settle(tensors)?;
         let Saving { metadata, shard_size } = &options;
+        checksum::check_copy(tensors, metadata)?;
         match shard_size {
-            Some(limit) => shards::write(path, tensors, metadata, *limit),
-            None => atomic::replace(path, |sink| Contents::new(tensors).write(sink, metadata))
-                .map(|()| shards::remove(path)),
+            Some(limit) => sharding::write(path, tensors, metadata, *limit),
+            None => sharding::write_whole(path, tensors, metadata),
         }
     })
 }

@@ -2,11 +2,33 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use cantus_runtime::{Category, ensure, error};
+use cantus_runtime::{ensure, error};
 
 use super::failure::of_tensor;
-use super::{Archive, State, Unmatched};
+use super::{Archive, State, Unmatched, listing};
 use crate::{DType, Device, Error, ErrorKind, Module, Param, Result, Tensor};
+
+/// Batch norm's count of passes, which older files of PyTorch and many converted ones lack.
+const COUNT: &str = "num_batches_tracked";
+
+/// The path of the layer, if `name` is that of a [`COUNT`].
+fn counting_layer(name: &str) -> Option<&str> {
+    name.strip_suffix(COUNT).filter(|layer| layer.is_empty() || layer.ends_with(['.', '/']))
+}
+
+/// Whether a cast to `dtype` does no more to `value` than round a floating-point number.
+fn survives_cast(value: &Tensor, dtype: DType) -> Result<bool> {
+    let own = value.dtype()?;
+    let kept = match dtype.is_inexact() {
+        true if own.is_complex() && !dtype.is_complex() => value.imag().eq(0),
+        false if own != dtype => {
+            let wide = if own.is_complex() { DType::C128 } else { DType::F64 };
+            value.cast(dtype).cast(wide).eq(value.cast(wide))
+        }
+        _ => return Ok(true),
+    };
+    kept.all(..).item()
+}
 
 /// One value of a module: under several names if it is tied, in several places if it is replicated.
 #[derive(Default)]
@@ -65,6 +87,13 @@ impl<'a> Stored<'a> {
         }
     }
 
+    fn contains(self, name: &str) -> bool {
+        match self {
+            Self::File(file) => file.entry(name).is_ok(),
+            Self::Memory(state) => state.contains_key(name),
+        }
+    }
+
     fn describe(self, name: &str) -> Result<(DType, &'a [usize])> {
         match self {
             Self::File(file) => {
@@ -84,7 +113,18 @@ impl<'a> Stored<'a> {
             Self::File(file) => file.fetch(name, device)?,
             Self::Memory(state) => state[name].detach().to(device),
         };
-        let value = value.cast(param.dtype());
+        let dtype = param.dtype();
+        // Averaging checkpoints leaves fractions in a count, where they mean nothing.
+        if device.0.has_data() && counting_layer(name).is_none() {
+            ensure!(
+                survives_cast(&value, dtype).map_err(of_tensor(name))?,
+                DType,
+                "{name:?} is saved as {}, with values that the module's {dtype} cannot hold; \
+                 `load` the file and `cast` it if that is meant",
+                value.dtype()?
+            );
+        }
+        let value = value.cast(dtype).reshape(param.shape());
         value.wait().map(|()| value).map_err(of_tensor(name))
     }
 }
@@ -94,13 +134,16 @@ pub(super) struct Matching<'a> {
     stored: Stored<'a>,
     /// With only the names that are stored.
     found: Vec<Cell>,
+    /// The counts of batch norms that are stored without theirs.
+    counts: Vec<Param>,
     unmatched: Unmatched,
     misfits: Vec<Error>,
 }
 
 impl<'a> Matching<'a> {
     pub fn new(stored: Stored<'a>) -> Self {
-        Self { stored, found: Vec::new(), unmatched: Unmatched::default(), misfits: Vec::new() }
+        let (found, counts, unmatched, misfits) = Default::default();
+        Self { stored, found, counts, unmatched, misfits }
     }
 
     /// Pairs `module` with the tensors whose names start with `prefix`.
@@ -115,10 +158,13 @@ impl<'a> Matching<'a> {
             for name in &cell.names {
                 self.misfits.extend(self.check_fit(name, cell.first()).err());
             }
-            // Two models of a checkpoint may share a parameter.
             let origin = cell.first().origin();
+            let is_count = counting_layer(&first)
+                .is_some_and(|layer| self.stored.contains(&format!("{layer}running_mean")));
             match self.found[..earlier].iter_mut().find(|own| own.first().origin() == origin) {
+                _ if cell.names.is_empty() && is_count => self.counts.push(cell.first().clone()),
                 _ if cell.names.is_empty() => self.unmatched.missing.push(first),
+                // Two models of a checkpoint may share a parameter.
                 Some(own) => {
                     cell.replicas.retain(|new| own.replicas.iter().all(|old| old.id() != new.id()));
                     own.names.append(&mut cell.names);
@@ -146,10 +192,15 @@ impl<'a> Matching<'a> {
         let mut text = "the saved tensors do not fit, and nothing was loaded:".to_owned();
         for (what, names) in [("missing", missing), ("unexpected", unexpected)] {
             if !names.is_empty() {
-                text += &format!("\n  {what}: {names:?}");
+                text += &format!("\n  {what}: {}", listing::names(names));
             }
         }
-        text.extend(self.misfits.iter().map(|misfit| format!("\n  {misfit}")));
+        if let Some(advice) = listing::prefix_advice(missing, unexpected) {
+            text += &format!("\n  {advice}");
+        }
+        if !self.misfits.is_empty() {
+            text += &format!("\n  {}", listing::first_of(&self.misfits, "\n  "));
+        }
         if lenient {
             text +=
                 "\n  to leave a value out, `load` the file and remove its name from the `State`";
@@ -159,6 +210,15 @@ impl<'a> Matching<'a> {
 
     /// Reads the values, sets all cells or none, and waits for the outcome.
     pub fn commit(self) -> Result<()> {
+        for Cell { names, replicas } in &self.found {
+            ensure!(
+                replicas.iter().all(|replica| replica.device().0.has_data()),
+                Device,
+                "{:?} is on the meta device, which holds no values; `load_module_to` loads weights \
+                 into such a module",
+                names[0]
+            );
+        }
         // A verdict is reported only once, perhaps to another thread. This flag shares the fate of the
         // other cells, and tells it to anybody.
         let (cpu, mut changes) = (Device::cpu(0), Vec::new());
@@ -177,7 +237,7 @@ impl<'a> Matching<'a> {
         Ok(())
     }
 
-    /// Reads the values into new cells on `device`, which take the places of all cells of `module`.
+    /// Reads the values into new cells on `device`, which take their places in `module`.
     pub fn replace(self, module: &mut (impl Module + ?Sized), device: &Device) -> Result<()> {
         let mut successors = HashMap::new();
         for cell in &self.found {
@@ -187,20 +247,28 @@ impl<'a> Matching<'a> {
             successor.stored().wait().map_err(of_tensor(&cell.names[0]))?;
             successors.insert(cell.first().id(), successor);
         }
-        crate::module::replace(module, |param| Ok(successors[&param.id()].clone()))
+        for count in &self.counts {
+            let value = match count.device().0.has_data() {
+                true => count.stored().to(device),
+                false => Tensor::zeros(count.shape(), (device, count.dtype())),
+            };
+            let successor = count.like(&value)?;
+            successor.stored().wait()?;
+            successors.insert(count.id(), successor);
+        }
+        crate::module::replace(module, |old| Ok(successors.get(&old.id()).unwrap_or(old).clone()))
     }
 
     fn check_fit(&self, name: &str, param: &Param) -> Result<()> {
-        let ((dtype, shape), (own_dtype, own_shape)) =
-            (self.stored.describe(name)?, (param.dtype(), param.shape()));
-        let converts = dtype.is_inexact() && Category::of(dtype) == Category::of(own_dtype);
-        let kind = match () {
-            () if shape != own_shape => ErrorKind::Shape,
-            () if dtype != own_dtype && !converts => ErrorKind::DType,
-            () => return Ok(()),
-        };
-        let (saved, own) = (format!("{dtype}{shape:?}"), format!("{own_dtype}{own_shape:?}"));
-        Err(Error::new(kind, format!("{name:?} is saved as {saved}, but the module has {own}")))
+        let ((dtype, shape), own) = (self.stored.describe(name)?, param.shape());
+        // Some formats have no scalars, and PyTorch once had none.
+        ensure!(
+            shape == own || shape == [1] && own.is_empty(),
+            Shape,
+            "{name:?} is saved as {dtype}{shape:?}, but the module has {}{own:?}",
+            param.dtype()
+        );
+        Ok(())
     }
 
     fn value_of(&self, cell: &Cell, device: &Device) -> Result<Tensor> {

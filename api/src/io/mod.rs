@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | Named tensors | [`save`], [`save_with`], [`save_npz`] | [`load`], or [`Archive`] for some of them |
 //! | One tensor | [`save_npy`] | [`load_npy`] |
-//! | A module | [`save_module`] | [`load_module`], [`load_module_partial`], [`load_module_to`] |
+//! | A module | [`save_module`] | [`load_module`], [`load_module_partial`], [`load_module_to`], [`load_module_to_partial`] |
 //! | A training run | [`Checkpoint::save`] | [`Checkpoint::load`] |
 //!
 //! Every save is atomic, and every load into existing state changes all of it or none.
@@ -16,16 +16,20 @@ mod absorbing;
 mod archive;
 pub(crate) mod atomic;
 mod checkpoint;
+mod checksum;
 mod detect;
 mod entry;
 pub(crate) mod failure;
 mod files;
+mod journal;
+mod listing;
 mod matching;
 mod modules;
 mod npy;
 mod npz;
 mod safetensors;
 pub(crate) mod saved;
+mod sharding;
 mod shards;
 mod source;
 mod state;
@@ -35,6 +39,7 @@ pub use archive::Archive;
 pub use checkpoint::Checkpoint;
 pub use files::{Saving, load, load_npy, save, save_npy, save_npz, save_npz_compressed, save_with};
 pub use modules::{
-    Unmatched, Weights, load_module, load_module_partial, load_module_to, save_module, state_of,
+    Unmatched, Weights, load_module, load_module_partial, load_module_to, load_module_to_partial,
+    save_module, state_of,
 };
 pub use state::{Restore, State, Stateful};

@@ -8,7 +8,7 @@ use cantus_runtime::ensure;
 use super::failure::reading;
 use super::files::saving;
 use super::matching::{Matching, Stored, cells_of};
-use super::{Archive, State, checkpoint, save};
+use super::{Archive, State, checksum, save};
 use crate::tensor::serve;
 use crate::{Device, Module, Result, Tensor};
 
@@ -44,7 +44,7 @@ impl<'a> From<&'a State> for Weights<'a> {
     }
 }
 
-/// The names that [`load_module_partial`] found on one side only.
+/// The names that a partial load found on one side only.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Unmatched {
@@ -75,10 +75,11 @@ pub fn save_module(path: impl AsRef<Path>, module: &(impl Module + ?Sized)) -> R
     save(path, &state_of(module)?)
 }
 
-/// Gives every parameter and buffer its stored value, on its own device and in its own floating-point
+/// Gives every parameter and buffer its stored value, on its own device and in its own
 /// dtype. The parameters stay the same cells, so an optimizer may be made before or after.
 ///
-/// An error lists all the names that are missing, unexpected or do not fit, and nothing has changed.
+/// An error lists the names that are missing, unexpected or do not fit, and nothing has changed. A module
+/// on [`Device::meta`] has nowhere to put values, and needs [`load_module_to`].
 ///
 /// ```
 /// # use cantus::{io, prelude::*};
@@ -120,11 +121,30 @@ pub fn load_module_to<'a>(
     module: &mut (impl Module + ?Sized),
     device: &Device,
 ) -> Result<()> {
-    weights.into().read(|mut matching| {
-        matching.add("", module)?;
-        matching.check(true)?;
-        matching.replace(module, device)
-    })
+    load_to(weights.into(), module, device, true).map(drop)
+}
+
+/// [`load_module_to`], but names that only one side has are returned, as by [`load_module_partial`].
+///
+/// A missing parameter stays as it is and where it is. So make a new head on `device`, and only what is
+/// to be loaded on [`Device::meta`]. One that is left there fails the ops that mix it with data.
+///
+/// ```
+/// # use cantus::{io, prelude::*};
+/// let cpu = Device::cpu(0);
+/// let pretrained = io::state_of(&[nn::Linear::new(4, 8, &cpu)?])?;
+/// let mut net = [nn::Linear::new(4, 8, &Device::meta())?, nn::Linear::new(8, 2, &cpu)?];
+/// let left = io::load_module_to_partial(&pretrained, &mut net, &cpu)?;
+/// assert_eq!(left.missing, ["1.weight", "1.bias"]);
+/// # Ok::<(), cantus::Error>(())
+/// ```
+#[track_caller]
+pub fn load_module_to_partial<'a>(
+    weights: impl Into<Weights<'a>>,
+    module: &mut (impl Module + ?Sized),
+    device: &Device,
+) -> Result<Unmatched> {
+    load_to(weights.into(), module, device, false)
 }
 
 /// [`load_module`], but names that only one side has are returned. It is still an error if a value does
@@ -154,13 +174,27 @@ fn load(weights: Weights, module: &(impl Module + ?Sized), strict: bool) -> Resu
     })
 }
 
+#[track_caller]
+fn load_to(
+    weights: Weights,
+    module: &mut (impl Module + ?Sized),
+    device: &Device,
+    strict: bool,
+) -> Result<Unmatched> {
+    weights.read(|mut matching| {
+        matching.add("", module)?;
+        let unmatched = matching.check(strict)?;
+        matching.replace(module, device).map(|()| unmatched)
+    })
+}
+
 impl Weights<'_> {
     /// Runs a load, and names the file and the user's line in an error.
     #[track_caller]
     fn read<T>(self, load: impl FnOnce(Matching) -> Result<T>) -> Result<T> {
         let fill = |stored: Stored| {
             let is_checkpoint =
-                matches!(stored, Stored::File(file) if checkpoint::is_checkpoint(file));
+                matches!(stored, Stored::File(file) if checksum::is_checkpoint(file.metadata()));
             ensure!(!is_checkpoint, Argument, "it is a checkpoint; use `Checkpoint::load_only`");
             load(Matching::new(stored))
         };

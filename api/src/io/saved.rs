@@ -5,7 +5,7 @@ use std::fmt::Debug;
 
 use cantus_runtime::ensure;
 
-use super::State;
+use super::{State, listing};
 use crate::{DType, Element, Result, Tensor};
 
 pub(crate) struct Saved<'a> {
@@ -77,7 +77,7 @@ impl<'a> Saved<'a> {
     pub fn finish(mut self, owner: &str) -> Result<()> {
         let unexpected = self.state.keys().filter(|name| !self.asked.contains(*name));
         self.problems.extend(unexpected.map(|name| format!("`{name}` is unexpected")));
-        let problems = self.problems.join("; ");
+        let problems = listing::first_of(&self.problems, "; ");
         ensure!(problems.is_empty(), Argument, "the saved state does not fit {owner}: {problems}");
         Ok(())
     }

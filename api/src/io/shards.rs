@@ -1,26 +1,24 @@
 //! Weights in several safetensors files with an index, and the folders that Hugging Face keeps them in.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
-use std::io::Write;
 use std::path::{Component, Path, PathBuf};
 
 use cantus_runtime::{bail, ensure, error};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::atomic::{self, folder_of};
 use super::failure::system;
-use super::safetensors::{Contents, MAX_HEADER, Metadata, check_values};
+use super::safetensors::{MAX_HEADER, check_values};
 use super::source::Source;
-use super::{State, detect};
-use crate::{Result, Tensor};
+use super::{detect, listing};
+use crate::{ErrorKind, Result};
 
-const EXTENSION: &str = ".safetensors";
+pub(super) const EXTENSION: &str = ".safetensors";
 const INDEX: &str = ".index.json";
-/// Marks shards that were written while others of the usual names were still in use.
-const SECOND_SET: &str = "-b";
+/// Marks shards that were written while the usual names were taken. Further sets add a number.
+const MARK: &str = "-b";
 
-fn index_of(path: &Path) -> PathBuf {
+pub(super) fn index_of(path: &Path) -> PathBuf {
     let mut index = path.as_os_str().to_owned();
     index.push(INDEX);
     index.into()
@@ -50,7 +48,7 @@ pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
     // A whole file wins over its own index, as it does by name.
     let counts = |name: &&String| !name.strip_suffix(INDEX).is_some_and(|x| path.join(x).exists());
     let (shards, wholes): (Vec<_>, Vec<_>) =
-        names.iter().filter(counts).partition(|name| stem_of(name).is_some());
+        names.iter().filter(counts).partition(|name| is_shard(name));
     match wholes[..] {
         [only] => Ok(path.join(only)),
         [] if !shards.is_empty() => bail!(Format, "the folder has shards but no `*{INDEX}`"),
@@ -58,17 +56,32 @@ pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
             bail!(Format, "the folder has only `pytorch_model*`: {}", detect::PICKLE)
         }
         [] => bail!(Io, "the folder has no `*{EXTENSION}` file"),
-        _ => bail!(Argument, "the folder has several sets of weights; name one of {wholes:?}"),
+        _ => {
+            let sets = listing::names(&wholes);
+            bail!(Argument, "the folder has several sets of weights; name one of {sets}")
+        }
     }
 }
 
-/// `model`, for a name like `model-00001-of-00002.safetensors`.
-fn stem_of(shard: &str) -> Option<&str> {
-    let name = shard.strip_suffix(EXTENSION)?;
-    let (name, count) = name.strip_suffix(SECOND_SET).unwrap_or(name).rsplit_once("-of-")?;
-    let (stem, number) = name.rsplit_once('-')?;
-    let is_number = |text: &str| text.len() >= 5 && text.bytes().all(|byte| byte.is_ascii_digit());
-    (is_number(number) && is_number(count)).then_some(stem)
+/// The name of shard `number` of `count`. That of set 0 is the usual one.
+pub(super) fn name(stem: &str, number: usize, count: usize, set: u32) -> String {
+    let mark = match set {
+        0 => String::new(),
+        1 => MARK.to_owned(),
+        _ => format!("{MARK}{set}"),
+    };
+    format!("{stem}-{number:05}-of-{count:05}{mark}{EXTENSION}")
+}
+
+/// Whether `file` is a [`name`] like `model-00001-of-00002.safetensors`, with no folder.
+pub(super) fn is_shard(file: &str) -> bool {
+    let parts = file.strip_suffix(EXTENSION).and_then(|name| name.rsplit_once("-of-"));
+    let Some((start, end)) = parts else { return false };
+    let Some((_, number)) = start.rsplit_once('-') else { return false };
+    let (count, set) = end.split_once(MARK).unwrap_or((end, ""));
+    [number, count, set].concat().bytes().all(|byte| byte.is_ascii_digit())
+        && number.len().min(count.len()) >= 5
+        && Path::new(file).components().count() == 1
 }
 
 /// The names of the tensors that an index puts in each shard.
@@ -92,104 +105,27 @@ pub(super) fn parse_index(file: &Source) -> Result<BTreeMap<String, Vec<String>>
     Ok(shards)
 }
 
-fn size(tensor: &Tensor) -> u64 {
-    tensor.valid().map_or(0, |tensor| (tensor.numel() * tensor.dtype().size()) as u64)
+/// The files that the index at `path` lists.
+pub(super) fn listed_by(path: &Path) -> Result<Vec<String>> {
+    let shards = parse_index(&Source::open(path)?)?.into_keys();
+    Ok(shards.map(|shard| shard.trim_start_matches("./").to_owned()).collect())
 }
 
-fn split(state: &State, limit: u64) -> Vec<Vec<(&String, &Tensor)>> {
-    let (mut shards, mut used) = (Vec::<Vec<_>>::new(), 0u64);
-    for (name, tensor) in state {
-        used = used.saturating_add(size(tensor));
-        match shards.last_mut() {
-            Some(shard) if used <= limit => shard.push((name, tensor)),
-            _ => {
-                shards.push(vec![(name, tensor)]);
-                used = size(tensor);
+/// The files that any index in `folder` lists, such as `best.json` or `model.index.json.bak`.
+pub(super) fn listed_in(folder: &Path) -> Result<HashSet<String>> {
+    let mut listed = HashSet::new();
+    for name in file_names(folder)?.iter().filter(|name| name.contains(".json")) {
+        let path = folder.join(name);
+        match listed_by(&path) {
+            Ok(shards) => listed.extend(shards),
+            // An index that cannot be read just now may list anything.
+            Err(error)
+                if error.kind() == ErrorKind::Io && name.ends_with(INDEX) && path.is_file() =>
+            {
+                return Err(error);
             }
+            Err(_) => {}
         }
     }
-    shards
-}
-
-/// An index that [`parse_index`] will accept.
-fn index_text(shards: &[Vec<(&String, &Tensor)>], names: &[String]) -> Result<String> {
-    let placed = shards.iter().zip(names);
-    let weight_map = BTreeMap::from_iter(
-        placed.flat_map(|(shard, name)| shard.iter().map(move |(tensor, _)| (*tensor, name))),
-    );
-    let total: u64 = shards.iter().flatten().map(|(_, tensor)| size(tensor)).sum();
-    let index = json!({ "metadata": { "total_size": total }, "weight_map": weight_map });
-    let text = format!("{index:#}\n");
-    ensure!(
-        text.len() as u64 <= MAX_HEADER,
-        Argument,
-        "its index would be over {MAX_HEADER} bytes"
-    );
-    check_values(text.as_bytes()).map_err(|cause| cause.prefixed("it has too many tensors: "))?;
-    Ok(text)
-}
-
-/// Removes the index and the shards that a whole file at `path` has replaced, which would still load.
-/// They stay unless they are as [`write()`] leaves them: a link may lead to the very data that was saved.
-pub(super) fn remove(path: &Path) {
-    let (index, name) = (index_of(path), path.file_name().and_then(|name| name.to_str()));
-    let Some(stem) = name.and_then(|name| name.strip_suffix(EXTENSION)) else { return };
-    let Ok(old) = Source::open(&index).and_then(|file| parse_index(&file)) else { return };
-    let shards = Vec::from_iter(old.keys().map(|shard| folder_of(path).join(shard)));
-    let is_plain = |file: &Path| match fs::symlink_metadata(file) {
-        Ok(file) => file.is_file() && !file.permissions().readonly(),
-        Err(cause) => cause.kind() == std::io::ErrorKind::NotFound,
-    };
-    if old.keys().all(|shard| stem_of(shard) == Some(stem))
-        && shards.iter().map(PathBuf::as_path).chain([path, &index]).all(is_plain)
-        && fs::remove_file(index).is_ok()
-    {
-        shards.into_iter().for_each(|shard| _ = fs::remove_file(shard));
-    }
-}
-
-/// Writes shards and an index in place of `path`. No file of the old index is touched until the new
-/// index has replaced it, so a reader never finds a mixture.
-pub(super) fn write(path: &Path, state: &State, metadata: &Metadata, limit: u64) -> Result<()> {
-    ensure!(!path.is_dir(), Io, "it is a folder; give a name in it, like \"model.safetensors\"");
-    let name = path.file_name().and_then(|name| name.to_str());
-    let Some(stem) = name.and_then(|name| name.strip_suffix(EXTENSION)) else {
-        bail!(Argument, "sharded weights need a name that ends in {EXTENSION:?}")
-    };
-    let is_protected = fs::metadata(path).is_ok_and(|old| old.permissions().readonly());
-    ensure!(!is_protected, Io, "it is read-only");
-    let (folder, index, shards) = (folder_of(path), index_of(path), split(state, limit));
-    let names_with = |mark: &str| -> Vec<String> {
-        let count = shards.len();
-        (1..=count).map(|n| format!("{stem}-{n:05}-of-{count:05}{mark}{EXTENSION}")).collect()
-    };
-    let old = Source::open(&index).and_then(|file| parse_index(&file)).unwrap_or_default();
-    let taken = names_with("").iter().any(|name| old.contains_key(name));
-    let names = names_with(if taken { SECOND_SET } else { "" });
-
-    let text = index_text(&shards, &names)?;
-    let written = shards.iter().zip(&names).try_for_each(|(shard, name)| {
-        let contents = Contents::new(shard.iter().copied());
-        atomic::replace(&folder.join(name), |sink| contents.write(sink, metadata))
-    });
-    let published = written.and_then(|()| {
-        atomic::replace(&index, |sink| sink.write_all(text.as_bytes()).map_err(system))
-    });
-    if published.is_err() {
-        for name in names.iter().filter(|name| !old.contains_key(*name)) {
-            let _ = fs::remove_file(folder.join(name));
-        }
-        return published;
-    }
-    // A whole file of this name would be loaded in place of the index.
-    if path.exists() {
-        fs::remove_file(path).map_err(system)?;
-        atomic::sync_folder(folder);
-    }
-    for stale in file_names(folder).unwrap_or_default() {
-        if stem_of(&stale) == Some(stem) && !names.contains(&stale) {
-            let _ = fs::remove_file(folder.join(stale));
-        }
-    }
-    Ok(())
+    Ok(listed)
 }

@@ -7,9 +7,11 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::Path;
+use std::time::SystemTime;
 
 use cantus_runtime::ensure;
 use parking_lot::Mutex;
+use same_file::Handle;
 
 use super::failure::system;
 use crate::Result;
@@ -21,6 +23,7 @@ pub(super) struct Source {
     file: Mutex<File>,
     /// When it was opened.
     pub len: u64,
+    modified: Option<SystemTime>,
 }
 
 impl Source {
@@ -29,7 +32,21 @@ impl Source {
         let is_file = fs::metadata(path).map_err(system)?.is_file();
         ensure!(is_file, Io, "it is a folder, a pipe or a device, not a file");
         let file = File::open(path).map_err(system)?;
-        Ok(Self { len: file.metadata().map_err(system)?.len(), file: Mutex::new(file) })
+        let opened = file.metadata().map_err(system)?;
+        Ok(Self { file: Mutex::new(file), len: opened.len(), modified: opened.modified().ok() })
+    }
+
+    /// Whether `path` still leads to it.
+    pub fn is_at(&self, path: &Path) -> bool {
+        is_at(&self.file.lock(), path)
+    }
+
+    /// Fails if a program has written to it, so that what was read may be a mixture of old and new.
+    pub fn check_unchanged(&self) -> Result<()> {
+        let now = self.file.lock().metadata().map_err(system)?;
+        let is_same = (now.len(), now.modified().ok()) == (self.len, self.modified);
+        ensure!(is_same, Io, "the file was written to or truncated after it was opened");
+        Ok(())
     }
 
     /// A reader that starts at the start of `range`, and ends with it or with the file.
@@ -50,7 +67,15 @@ impl Source {
             hasher.update(chunk);
         })
         .map_err(system)?;
-        Ok(hasher.finalize())
+        self.check_unchanged().map(|()| hasher.finalize())
+    }
+}
+
+/// Whether `path` still leads to `file`, as far as the system tells.
+pub(super) fn is_at(file: &File, path: &Path) -> bool {
+    match (file.try_clone().and_then(Handle::from_file), Handle::from_path(path)) {
+        (Ok(own), Ok(named)) => own == named,
+        (_, named) => !named.is_err_and(|cause| cause.kind() == io::ErrorKind::NotFound),
     }
 }
 

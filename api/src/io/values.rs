@@ -2,7 +2,7 @@
 
 use cantus_runtime::{bail, ensure, error};
 
-use super::{Restore, State, Stateful};
+use super::{Restore, State, Stateful, listing};
 use crate::{Device, Element, Result, Tensor};
 
 /// The name of a part's only tensor.
@@ -16,7 +16,10 @@ pub(crate) fn single(tensor: Tensor) -> Result<State> {
 fn only(saved: &State) -> Result<&Tensor> {
     match saved.get(VALUE) {
         Some(tensor) if saved.len() == 1 => Ok(tensor),
-        _ => bail!(Argument, "one tensor, {VALUE:?}, is expected, not {:?}", saved.keys()),
+        _ => {
+            let names = listing::names(&Vec::from_iter(saved.keys()));
+            bail!(Argument, "one tensor, {VALUE:?}, is expected, not {names}")
+        }
     }
 }
 
@@ -37,6 +40,7 @@ fn assign<T>(place: &mut T, value: T) -> Result<Restore<'_>> {
 /// `saved`, on the device of the tensor that it replaces.
 fn beside(saved: &Tensor, old: Option<&Tensor>) -> Result<Tensor> {
     let device = old.and_then(|old| old.device().ok()).unwrap_or_else(|| Device::cpu(0));
+    ensure!(device.0.has_data(), Device, "its tensor is on {device}, which holds no values");
     let moved = saved.to(&device);
     moved.wait().map(|()| moved)
 }

@@ -79,6 +79,25 @@ fn the_same_file_with_a_later_version_asks_for_an_upgrade() -> Result<()> {
 }
 
 #[test]
+fn shards_of_0_1_0_load_and_are_replaced() -> Result<()> {
+    let (folder, cpu) = (tempfile::tempdir()?, Device::cpu(0));
+    for file in fs::read_dir(file_of("0.1.0").with_file_name("0.1.0-shards"))? {
+        let file = file?;
+        fs::write(folder.path().join(file.file_name()), fs::read(file.path())?)?;
+    }
+    let tensors = io::load(folder.path(), &cpu)?;
+    assert_eq!(tensors["a"].to_vec::<f32>()?, [1.5, -2.0]);
+    assert_eq!(tensors["b"].to_vec::<i64>()?, [7]);
+    io::save_with(
+        folder.path().join("model.safetensors"),
+        &tensors,
+        io::Saving::new().shard_size(99),
+    )?;
+    assert_eq!(fs::read_dir(folder.path())?.count(), 2);
+    Ok(())
+}
+
+#[test]
 #[ignore = "writes the file of this version, and prints the values to record"]
 fn write_fixture() -> Result<()> {
     let path = file_of(env!("CARGO_PKG_VERSION"));

@@ -171,13 +171,49 @@ fn any_flipped_bit_a_newer_version_and_plain_weights_are_refused() {
     for bit in 0..8 * version_1().len() {
         let mut bytes = version_1();
         bytes[bit / 8] ^= 1 << (bit % 8);
-        let error = load_small(&folder.write("run", bytes)).unwrap_err();
+        assert!(super::load(folder.write("run", bytes)).is_err(), "bit {bit}");
+        let error = load_small(&folder.at("run")).unwrap_err();
         assert_eq!(error.kind(), cantus::ErrorKind::Format, "{error}");
     }
     let newer = safetensors(r#"{"__metadata__":{"cantus.checkpoint":"2"}}"#, &[]);
     assert_fails(load_small(&folder.write("run", newer)), &["version 2", "upgrade"]);
     io::save(folder.at("run"), &state([("0", Tensor::from([1f32]))])).unwrap();
     assert_fails(load_small(&folder.at("run")), &["not a checkpoint"]);
+}
+
+#[test]
+fn only_salvage_reads_a_damaged_checkpoint() -> Result<()> {
+    let (folder, cpu, mut bytes) = (Folder::new(), Device::cpu(0), version_1());
+    *bytes.last_mut().unwrap() ^= 0x80;
+    let path = folder.write("run.safetensors", bytes);
+    let (archive, words) = (io::Archive::open(&path)?, ["checksum", "`Archive::salvage`"]);
+    assert_fails(io::load(&path, &cpu), &words);
+    assert_fails(io::load(folder.path(), &cpu), &words);
+    for name in archive.names() {
+        assert_fails(archive.tensor(name, &cpu), &words);
+    }
+    assert_fails(archive.tensors(&cpu), &words);
+    let rescued = io::Archive::salvage(&path)?.tensors(&cpu)?;
+    assert_eq!(
+        (values(&rescued["net/0"]), rescued["step/value"].item::<u64>()?),
+        (vec![-1.5], 500)
+    );
+    Ok(())
+}
+
+#[test]
+fn a_checkpoints_metadata_is_saved_only_with_its_tensors() -> Result<()> {
+    let folder = Folder::new();
+    let (archive, copy) =
+        (io::Archive::open(folder.write("run", version_1()))?, folder.at("a.safetensors"));
+    let options =
+        archive.metadata().iter().fold(io::Saving::new(), |all, (k, v)| all.metadata(k, v));
+    let mut tensors = archive.tensors(&Device::cpu(0))?;
+    io::save_with(&copy, &tensors, options.clone().shard_size(1))?;
+    tensors.remove("step/value");
+    assert_fails(io::save_with(&copy, &tensors, options), &["leave out"]);
+    assert_eq!(load_small(&copy)?, (vec![1.5], [7, 3], 500));
+    Ok(())
 }
 
 #[test]

@@ -158,6 +158,20 @@ fn an_open_archive_outlives_a_save_and_notices_a_truncation() {
 }
 
 #[test]
+fn an_open_archive_notices_that_its_file_was_written_over() -> Result<()> {
+    let (folder, cpu) = (Folder::new(), Device::cpu(0));
+    for (name, value) in [("x", 1), ("new", 2)] {
+        io::save(folder.at(name), &state([("a", value.into()), ("b", value.into())]))?;
+    }
+    fs::File::options().write(true).open(folder.at("x"))?.set_modified(std::time::UNIX_EPOCH)?;
+    let archive = Archive::open(folder.at("x"))?;
+    assert_eq!(archive.tensor("a", &cpu)?.item::<i32>()?, 1);
+    fs::copy(folder.at("new"), folder.at("x"))?;
+    assert_fails(archive.tensor("b", &cpu), &["written to"]);
+    Ok(())
+}
+
+#[test]
 fn a_file_that_is_truncated_during_reads_gives_errors() {
     let (folder, cpu) = (Folder::new(), Device::cpu(0));
     let path = folder.at("x");

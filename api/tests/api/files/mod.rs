@@ -10,6 +10,7 @@ mod modules;
 mod mutation;
 mod names;
 mod python;
+mod shards;
 
 use std::fmt::Debug;
 use std::fs;
