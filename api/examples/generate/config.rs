@@ -1,12 +1,11 @@
 //! What `config.json` says of a model, and whether this program can run it.
 
-use std::fs;
 use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::Outcome;
+use crate::{Outcome, json};
 
 /// The settings that may vary, under their published names.
 #[derive(Deserialize)]
@@ -24,11 +23,10 @@ pub struct Config {
 
 impl Config {
     pub fn read(path: &Path) -> Outcome<Self> {
-        Self::parse(path).map_err(|error| format!("{}: {error}", path.display()).into())
+        json::read(path, Self::parse)
     }
 
-    fn parse(path: &Path) -> Outcome<Self> {
-        let settings: Value = serde_json::from_slice(&fs::read(path)?)?;
+    fn parse(settings: &Value) -> Outcome<Self> {
         let kind = &settings["model_type"];
         if kind != "gpt2" {
             return Err(format!("`model_type` is {kind}, and only \"gpt2\" is supported").into());
@@ -44,7 +42,7 @@ impl Config {
                 return Err(format!("`{name}` is {other}, and only {usual} is supported").into());
             }
         }
-        Ok(serde_json::from_value(settings)?)
+        json::typed(settings)
     }
 
     /// Checks that a prompt of `given` tokens and `wanted` more fit the model's context.

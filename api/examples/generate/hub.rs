@@ -2,142 +2,115 @@
 //!
 //! There `refs/main` names a commit, and `snapshots/COMMIT` holds its files, each whole or absent.
 
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Duration;
-use std::{env, fs, io};
+use std::cell::OnceCell;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use tempfile::NamedTempFile;
-use ureq::config::RedirectAuthHeaders;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, RequestBuilder};
 
-use crate::Outcome;
+use crate::settings::Settings;
+use crate::{Outcome, client};
 
-/// Only the whole of a body can be given a time limit.
-const LONGEST_DOWNLOAD: Duration = Duration::from_secs(3600);
+/// Begins the name of a download in progress.
+const PARTIAL: &str = ".incomplete-";
 
-pub const HELP: &str = "A named model is downloaded once, into Hugging Face's cache. HF_HOME, \
-    HF_HUB_CACHE, HF_HUB_OFFLINE, HF_HUB_ETAG_TIMEOUT, HF_ENDPOINT and HF_TOKEN have their usual \
-    meanings.";
-
-/// One model's main branch.
+/// One commit of a model: the one in the cache, or else the latest of its main branch.
 pub struct Repository {
     name: String,
     folder: PathBuf,
-    endpoint: String,
-    token: Option<String>,
-    offline: bool,
-    patience: Duration,
+    settings: Settings,
+    commit: OnceCell<String>,
 }
 
 impl Repository {
-    pub fn new(name: &str, variable: impl Fn(&str) -> Option<String>) -> Outcome<Self> {
-        let variable = |name| variable(name).filter(|value| !value.is_empty());
-        let path = |name| variable(name).map(PathBuf::from);
-        let caches = || path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-        let home = path("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
-        let home = home.ok_or("there is no home folder; set HF_HOME")?;
-        let cache = path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub"));
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-        let seconds = variable("HF_HUB_ETAG_TIMEOUT").and_then(|text| text.parse::<u32>().ok());
-        let is_on = |value: String| ["1", "on", "true", "yes"].contains(&&*value.to_lowercase());
-        Ok(Self {
-            name: name.to_owned(),
-            folder: cache.join(format!("models--{}", name.replace('/', "--"))),
-            endpoint: endpoint.trim_end_matches('/').to_owned(),
-            token: variable("HF_TOKEN").or_else(|| fs::read_to_string(home.join("token")).ok()),
-            offline: variable("HF_HUB_OFFLINE").is_some_and(is_on),
-            patience: Duration::from_secs(seconds.unwrap_or(30).into()),
-        })
+    pub fn new(name: &str, settings: Settings) -> Self {
+        let folder = settings.cache.join(format!("models--{}", name.replace('/', "--")));
+        let cached = fs::read_to_string(folder.join("refs/main")).unwrap_or_default();
+        let commit = match cached.trim() {
+            "" => OnceCell::new(),
+            commit => commit.to_owned().into(),
+        };
+        Self { name: name.to_owned(), folder, settings, commit }
     }
 
     /// The path of one of its files. Only a file that is not in the cache needs the network.
     pub fn file(&self, file: &str) -> Outcome<PathBuf> {
-        let commit = fs::read_to_string(self.folder.join("refs/main"));
-        let cached = commit.map(|commit| self.folder.join("snapshots").join(commit).join(file));
-        if let Some(path) = cached.ok().filter(|path| path.is_file()) {
+        let cached = self.commit.get().map(|commit| self.path(commit, file));
+        if let Some(path) = cached.filter(|path| path.is_file()) {
             return Ok(path);
         }
         self.download(file).map_err(|why| {
-            let Self { name, endpoint, .. } = self;
-            format!("{name} is no folder, and {file} cannot be fetched from {endpoint}: {why}")
-                .into()
+            let (name, endpoint) = (&self.name, &self.settings.endpoint);
+            let mut text =
+                format!("{name} is no folder, and {file} cannot be fetched from {endpoint}: {why}");
+            let reference = self.folder.join("refs/main");
+            if reference.exists() && !self.settings.offline {
+                text += &format!(". To try the latest commit, remove {}", reference.display());
+            }
+            text.into()
         })
     }
 
+    fn path(&self, commit: &str, file: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit).join(file)
+    }
+
+    fn url(&self, revision: &str, file: &str) -> String {
+        format!("{}/{}/resolve/{revision}/{file}", self.settings.endpoint, self.name)
+    }
+
     fn download(&self, file: &str) -> Outcome<PathBuf> {
-        if self.offline {
+        if self.settings.offline {
             return Err("HF_HUB_OFFLINE is set, and it is not in the cache".into());
         }
-        let agent = self.agent();
-        let (url, commit) = self.locate(&agent, file)?;
-        let body = self.signed(agent.get(url)).call()?.into_body();
-
-        let snapshot = self.folder.join("snapshots").join(&commit);
-        fs::create_dir_all(&snapshot)?;
-        let mut partial = NamedTempFile::new_in(&self.folder)?;
-        let bar = ProgressBar::new(body.content_length().unwrap_or(0))
-            .with_style(ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}")?)
-            .with_message(file.to_owned())
-            .with_finish(ProgressFinish::AndClear);
-        io::copy(&mut bar.wrap_read(body.into_reader()), &mut partial)?;
-        partial.as_file().sync_all()?;
-        partial.persist(snapshot.join(file))?;
-        fs::create_dir_all(self.folder.join("refs"))?;
-        fs::write(self.folder.join("refs/main"), commit)?;
-        Ok(snapshot.join(file))
+        let is_latest = self.commit.get().is_none();
+        let commit = match self.commit.get() {
+            Some(commit) => commit.clone(),
+            None => client::commit_of(&self.settings, &self.url("main", file))?,
+        };
+        let (path, _lock) = (self.path(&commit, file), self.lock());
+        // Another run may have fetched it.
+        if !path.is_file() {
+            let body = client::get(&self.settings, &self.url(&commit, file))?;
+            let bar = ProgressBar::new(body.content_length().unwrap_or(0))
+                .with_style(ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}")?)
+                .with_message(file.to_owned())
+                .with_finish(ProgressFinish::AndClear);
+            self.store(&path, bar.wrap_read(body.into_reader()))?;
+        }
+        if is_latest {
+            self.store(&self.folder.join("refs/main"), commit.as_bytes())?;
+            self.commit.get_or_init(|| commit);
+        }
+        Ok(path)
     }
 
-    /// A file's address and commit. Only the hub knows the commit, not the storage that it points to.
-    fn locate(&self, agent: &Agent, file: &str) -> Outcome<(String, String)> {
-        let mut url = format!("{}/{}/resolve/main/{file}", self.endpoint, self.name);
-        for _ in 0..5 {
-            let request = self.signed(agent.head(&url)).config().max_redirects(0);
-            let reply = match request.timeout_global(Some(self.patience)).build().call() {
-                // A missing model and a private one get the same answer.
-                Err(ureq::Error::StatusCode(status @ (401 | 403 | 404))) => {
-                    return Err(format!("status {status}; check the name, or set HF_TOKEN").into());
-                }
-                reply => reply?,
-            };
-            let header = |name| reply.headers().get(name).and_then(|value| value.to_str().ok());
-            let is_hash =
-                |text: &&str| text.len() >= 40 && text.chars().all(|c| c.is_ascii_hexdigit());
-            match (header("x-repo-commit").filter(is_hash), header("location")) {
-                (Some(commit), _) => return Ok((url, commit.to_owned())),
-                (None, Some(moved)) if moved.starts_with('/') => {
-                    url = self.endpoint.clone() + moved
-                }
-                _ => break,
+    /// Keeps other runs from downloading this model until the file is dropped, and removes what killed
+    /// ones have left. Where locks do not work, runs may fetch the same file, which does no harm.
+    fn lock(&self) -> Option<File> {
+        let folder = self.settings.cache.join(".locks").join(self.folder.file_name()?);
+        fs::create_dir_all(&folder).ok()?;
+        let file = File::create(folder.join("generate.lock")).ok()?;
+        file.lock().ok()?;
+        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
+            if entry.file_name().to_string_lossy().starts_with(PARTIAL) {
+                let _ = fs::remove_file(entry.path());
             }
         }
-        Err("the answer names no commit".into())
+        Some(file)
     }
 
-    /// A client that trusts the system's certificates.
-    fn agent(&self) -> Agent {
-        #[allow(deprecated, reason = "it lacks only post-quantum key exchange, and builds quickly")]
-        let cryptography = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(cryptography);
-        let is_local = self.endpoint.starts_with("http://127.0.0.1:");
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .proxy(ureq::Proxy::try_from_env().filter(|_| !is_local))
-            .timeout_connect(Some(self.patience))
-            .timeout_recv_response(Some(self.patience))
-            .timeout_recv_body(Some(LONGEST_DOWNLOAD))
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost);
-        config.build().into()
-    }
-
-    fn signed<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
-        match &self.token {
-            Some(token) => request.header("Authorization", format!("Bearer {}", token.trim())),
-            None => request,
-        }
+    /// Makes a file that is whole or absent.
+    fn store(&self, path: &Path, mut contents: impl Read) -> io::Result<()> {
+        fs::create_dir_all(path.parent().unwrap_or(&self.folder))?;
+        // `make_in` leaves the permissions to the umask, so that a cache can be shared.
+        let mut partial = tempfile::Builder::new()
+            .prefix(PARTIAL)
+            .make_in(&self.folder, |path| File::create_new(path))?;
+        io::copy(&mut contents, &mut partial)?;
+        partial.as_file().sync_all()?;
+        partial.persist(path)?;
+        Ok(())
     }
 }

@@ -4,12 +4,15 @@
 //!
 //! Only the continuation goes to stdout, as it is made. Progress and speed go to stderr.
 
+mod client;
 mod config;
 #[cfg(test)]
 #[path = "../flags/mod.rs"]
 mod flags;
 mod hub;
+mod json;
 mod model;
+mod settings;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -35,7 +38,7 @@ type Outcome<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
 /// Continues a text with GPT-2, and streams the continuation to standard output.
 #[derive(Parser)]
-#[command(name = "generate", after_help = hub::HELP)]
+#[command(name = "generate", after_help = settings::HELP)]
 struct Options {
     /// A name on Hugging Face, or a folder with config.json, tokenizer.json and safetensors weights
     #[arg(long, value_name = "NAME_OR_DIR", default_value = "openai-community/gpt2")]

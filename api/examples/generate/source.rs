@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::Outcome;
 use crate::hub::Repository;
+use crate::settings::Settings;
 
 pub enum Source {
     Folder(PathBuf),
@@ -26,7 +27,7 @@ impl Source {
         if path.is_dir() {
             Ok(Self::Folder(path.into()))
         } else if is_hub_name(model) && !path.exists() {
-            Ok(Self::Hub(Repository::new(model, variable)?))
+            Ok(Self::Hub(Repository::new(model, Settings::read(variable)?)))
         } else {
             Err(format!("{model:?} is neither a folder nor a name like openai-community/gpt2")
                 .into())

@@ -5,11 +5,10 @@ use std::path::Path;
 
 use tokenizers::Tokenizer;
 
-use crate::Outcome;
+use crate::{Outcome, json};
 
 pub fn read_tokenizer(path: &Path) -> Outcome<Tokenizer> {
-    let mut tokenizer =
-        Tokenizer::from_file(path).map_err(|error| format!("{}: {error}", path.display()))?;
+    let mut tokenizer: Tokenizer = json::read(path, json::typed)?;
     // A file saved after training may ask for both, which would change the prompt.
     tokenizer.with_padding(None).with_truncation(None)?;
     Ok(tokenizer)

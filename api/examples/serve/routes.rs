@@ -51,6 +51,7 @@ async fn describe(State(classifier): State<Arc<Classifier>>) -> Response {
 }
 
 fn pixels_of(body: &[u8]) -> Result<Vec<f32>, String> {
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let Image { pixels } = serde_json::from_slice(body)
         .map_err(|error| format!("the body is not JSON like {{\"pixels\": [..]}}: {error}"))?;
     if pixels.len() != PIXELS {

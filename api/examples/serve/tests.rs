@@ -90,6 +90,8 @@ async fn good_requests_are_answered_among_bad_ones() {
         let (status, body) = refusal.await.unwrap();
         assert!(status == expected && body["error"].as_str().unwrap().contains(cause), "{body}");
     }
+    let marked = format!("\u{feff}{}", json!({ "pixels": pixels(1) }));
+    assert_answer(request(address, "POST /classify", marked).await, &model, 1);
     let (_, about) = request(address, "GET /", String::new()).await;
     assert!(about["serving"].as_str().unwrap().contains("untrained"));
 }
@@ -112,6 +114,12 @@ async fn serves_plain_weights_and_checkpoints() {
             assert_answer(post_image(address, seed).await, &model, seed);
         }
     }
+
+    let mut damaged = std::fs::read(&run).unwrap();
+    *damaged.last_mut().unwrap() ^= 1;
+    std::fs::write(&run, damaged).unwrap();
+    let error = launch(&["--weights", run.to_str().unwrap()]).await.unwrap_err();
+    assert!(error.to_string().contains("checksum"), "{error}");
 
     let bias = model.params().pop().unwrap();
     bias.set(&(bias.tensor() * f64::NAN)).unwrap();

@@ -232,6 +232,8 @@ fn bad_models_name_the_cause() {
         (json!({ "activation_function": "relu" }), "`activation_function` is \"relu\""),
         (json!({ "n_layer": 1_000_000_000 }), "2 blocks"),
         (json!({ "n_embd": 8 }), "do not fit config.json"),
+        (json!({ "n_embd": "16" }), "config.json: n_embd: invalid type: string"),
+        (json!({ "eos_token_id": [1, 2] }), "config.json: eos_token_id: invalid type"),
         (json!({ "n_head": 0 }), "0 heads"),
         (json!({ "bos_token_id": null }), "needs a prompt"),
     ] {
@@ -247,4 +249,17 @@ fn bad_models_name_the_cause() {
     let mut damaged = weights();
     damaged.get_mut("wte.weight").unwrap().set_at((9, 0), f64::NAN);
     assert_fails(run(&folder_with(&damaged, json!({})), "a", "1", &[]), "not finite");
+}
+
+#[test]
+fn json_may_come_from_windows_and_a_wrong_key_is_named() -> Outcome<()> {
+    let folder = folder();
+    let [wanted, _] = run(&folder, "a", "5", &[])?;
+    for path in ["config.json", "tokenizer.json"].map(|file| folder.path().join(file)) {
+        fs::write(&path, format!("\u{feff}{}\r\n", fs::read_to_string(&path)?))?;
+    }
+    assert_eq!(run(&folder, "a", "5", &[])?[0], wanted);
+    fs::write(folder.path().join("tokenizer.json"), r#"{"added_tokens": [{"id": "0"}]}"#)?;
+    assert_fails(run(&folder, "a", "5", &[]), "tokenizer.json: added_tokens[0].id: invalid type");
+    Ok(())
 }
