@@ -144,10 +144,26 @@ fn a_file_cut_anywhere_is_refused() {
 
 #[test]
 fn a_false_count_is_refused() {
-    let huge = idx(&[u32::MAX, 28, 28], &pixels(3));
-    assert_damaged(IMAGES, &huge, "promises 4294967295 records, but it holds 3");
-    assert_damaged(IMAGES, &gzip(&huge), "promises 4294967295 records, but it holds 3");
-    assert_damaged(IMAGES, &idx(&[2, 28, 28], &pixels(3)), "more than the 2 records");
+    let short = idx(&[3, 28, 28], &pixels(2));
+    assert_damaged(IMAGES, &short, "promises 3 records, but it holds 2");
+    assert_damaged(IMAGES, &gzip(&short), "promises 3 records, but it holds 2");
+    assert_damaged(IMAGES, &idx(&[3, 28, 28], &pixels(4)), "more than the 3 records");
+}
+
+#[test]
+fn headers_are_checked_before_the_rest_is_inflated() {
+    // Inflating all of it would end in another error.
+    let huge = |shape: &[u32]| [gzip(&idx(shape, &pixels(100))), b"no gzip".into()].concat();
+    let images = huge(&[u32::MAX, 28, 28]);
+    assert_damaged(IMAGES, &images, "3 labels for the 4294967295 images");
+    assert_damaged(LABELS, &huge(&[u32::MAX]), "4294967295 labels for the 3 images");
+    // Elsewhere the size of the memory is not known.
+    if cfg!(target_os = "linux") {
+        let folder = folder(3);
+        fs::write(folder.path().join(IMAGES), images).unwrap();
+        fs::write(folder.path().join(LABELS), huge(&[u32::MAX])).unwrap();
+        assert_refused(&["--data", path(&folder)], &[IMAGES, "4294967295 images do not fit"]);
+    }
 }
 
 #[test]
