@@ -109,7 +109,7 @@ impl Device {
     /// thread has made on it, unless that has been reported. Other failures stay with their tensors.
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
-        self.0.synchronize()?;
+        self.0.synchronize().inspect_err(Receipt::note_reported)?;
         Receipt::report_own(self)
     }
 

@@ -61,8 +61,8 @@ impl<'a> Checkpoint<'a> {
 
     /// Writes all parts to one file, atomically. The same state gives the same bytes.
     ///
-    /// It fails, and leaves the old file, if a tensor has failed or a skipped optimizer step has not been
-    /// reported yet.
+    /// It fails, and leaves the old file, if a tensor has failed or a skipped update of these parts has
+    /// not been reported yet.
     #[track_caller]
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         saving(path.as_ref(), || {

@@ -82,8 +82,8 @@ pub fn load_npy(path: impl AsRef<Path>, device: &Device) -> Result<Tensor> {
 /// Saves tensors as a safetensors file, under any name but those of NumPy's formats. Shards that were
 /// saved under this name are removed, unless one is read-only or a link.
 ///
-/// Like every save it waits for the tensors' devices, fails if a tensor has failed or a skipped
-/// optimizer step has not been reported yet, and on `Err` leaves the old file as it was.
+/// Like every save it waits for the tensors' devices, fails if a tensor has failed or a skipped update of
+/// these parameters has not been reported yet, and on `Err` leaves the old file as it was.
 #[track_caller]
 pub fn save(path: impl AsRef<Path>, tensors: &State) -> Result<()> {
     save_with(path, tensors, Saving::new())

@@ -105,6 +105,11 @@ impl Receipt {
         })
     }
 
+    /// Notes that this thread is told of `cause` in another way, as it is of a lost device.
+    pub fn note_reported(cause: &Error) {
+        OPEN.lock().excuse(cause, Replica::calling_thread());
+    }
+
     /// Waits for the update. If it has a skip to report, prints that, since its owner starts afresh.
     pub fn abandon(&self) {
         self.report().unwrap_or_else(|error| print(&error));
@@ -142,18 +147,22 @@ impl Open {
     fn claim(&self, receipt: &Receipt) -> Result<()> {
         let Some(cause) = receipt.news() else { return Ok(()) };
         receipt.0.is_reported.store(true, Ordering::Relaxed);
-        let is_covered =
-            |other: &&Receipt| other.0.only_buffers || other.0.maker == receipt.0.maker;
+        self.excuse(&cause, receipt.0.maker);
+        Err(cause)
+    }
+
+    /// Covers the updates that `maker` has queued so far with a report of `cause`.
+    fn excuse(&self, cause: &Error, maker: ThreadId) {
+        let is_covered = |other: &&Receipt| other.0.only_buffers || other.0.maker == maker;
         for Receipt(other) in self.receipts.iter().filter(is_covered) {
             match other.verdict.outcome() {
                 None => other.excuses.lock().push(cause.clone()),
-                Some(Err(own)) if own.has_cause_of(&cause) => {
+                Some(Err(own)) if own.has_cause_of(cause) => {
                     other.is_reported.store(true, Ordering::Relaxed);
                 }
                 Some(_) => {}
             }
         }
-        Err(cause)
     }
 
     fn prune(&mut self) {

@@ -126,8 +126,8 @@ fn a_loop_that_may_be_over_examples_or_over_heads_is_not_guessed_at() -> Result<
         };
         Tensor::stack(&Vec::from_iter((0..x.dim(0).unwrap()).map(of)), 0).mean_all()
     };
-    compare(&sequences().abs().remainder(3), [2, 99], unclear)?;
-    let error = compare(&sequences(), [2, 99], unclear).unwrap_err().to_string();
+    compare(&sequences().abs().remainder(3), [3, 99], unclear)?;
+    let error = compare(&sequences(), [3, 99], unclear).unwrap_err().to_string();
     assert!(error.contains("`backward_weighted`"), "{error}");
     Ok(())
 }

@@ -40,7 +40,7 @@ fn is_reduced_halfway(bucket_bytes: usize) -> Vec<bool> {
         let mut closed = closed.lock().unwrap();
         if closed.is_empty() {
             both.iter().for_each(|device| device.synchronize().unwrap());
-            closed.extend(both.iter().map(|device| gated(&Tensor::ones(1, device)).1));
+            closed.extend(both.iter().map(|device| gated(&Tensor::ones(1, device))));
         }
         gradient.clone()
     }));
@@ -66,7 +66,7 @@ fn a_full_queue_on_one_device_does_not_keep_the_other_from_its_forward_pass() {
     let devices = [own_device(), own_device()];
     let model = DataParallel::new(Param::new(Tensor::from(1f32)).unwrap(), &devices).unwrap();
     let x = Tensor::ones(2, &devices[1]);
-    let (_, gate) = gated(&Tensor::ones(1, &devices[0]));
+    let gate = gated(&Tensor::ones(1, &devices[0]));
     let (finished, arrival) = mpsc::channel();
     let opener =
         std::thread::spawn(move || (arrival.recv_timeout(Duration::from_secs(20)), gate).0);

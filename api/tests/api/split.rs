@@ -54,21 +54,23 @@ fn a_stage_goes_on_to_the_next_micro_batch_while_the_later_stage_has_the_last() 
         let model = split(&first, &second);
         // The micro-batches are told apart by their sizes.
         let batches = [300, 400].map(|size| batch(size, 1, &first));
-        let ((), trace) = Trace::record(|| {
-            let (mut gate, mut hidden) = (None, Vec::new());
+        let (_gradients, trace) = Trace::record(|| {
+            let (mut gate, mut hidden, mut gradients) = (None, Vec::new(), Vec::new());
             for [x, labels] in &batches {
                 hidden.push(x.apply(&model.hidden).tanh());
                 let arrived = hidden[hidden.len() - 1].to(&second);
                 if gate.is_none() {
-                    gate = Some(gated(&arrived.cast(DType::F32)).1);
+                    gate = Some(gated(&arrived.cast(DType::F32)));
                 }
-                arrived.apply(&model.out).cross_entropy(&labels.to(&second)).backward().unwrap();
+                let loss = arrived.apply(&model.out).cross_entropy(&labels.to(&second));
+                gradients.push(loss.backward().unwrap());
             }
             // This would never come if the first stage kept to the order of its queue.
             let deadline = Instant::now() + Duration::from_secs(60);
             while !hidden[1].is_ready() && Instant::now() < deadline {
                 std::thread::yield_now();
             }
+            gradients
         })
         .unwrap();
         let start = |device: &Device, backward: bool, rows: usize| {

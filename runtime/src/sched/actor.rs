@@ -49,7 +49,7 @@ pub trait Job: Send + Sized + 'static {
 
 /// Runs the jobs of one actor.
 pub trait Worker<J> {
-    /// Roughly how long `job` would keep the actor busy, in cheap ops on one element.
+    /// Roughly how long `job` keeps the actor busy, in cheap ops on one element.
     fn cost(&self, job: &J) -> usize;
 
     /// If nobody can read any result of `job`, drops its inputs and outputs. What is left brings the
@@ -91,19 +91,8 @@ pub fn run_actor<J: Job>(mailbox: &Arc<Mailbox<J>>, worker: &mut impl Worker<J>)
         let job = tracker.next();
         let idle = job.is_none();
         let mut frees_bytes = false;
-        if let Some(mut job) = job {
+        if let Some(job) = job {
             since_sweep = since_sweep.saturating_add(worker.cost(&job));
-            if since_sweep / COST_PER_SWEPT_JOB > tracker.len() {
-                since_sweep = 0;
-                // Jobs that are still in the mailbox may be all that reads this one's result.
-                if mailbox.has_mail()
-                    && !mailbox.collect(Load::default(), &mut tracker.mail, Sleep::Never)
-                {
-                    break;
-                }
-                tracker.newest_first(|queued| worker.cancel_if_unread(queued));
-                worker.cancel_if_unread(&mut job);
-            }
             since_collect += 1;
             frees_bytes = job.bytes() > 0;
             match job.failed_input() {
@@ -124,6 +113,16 @@ pub fn run_actor<J: Job>(mailbox: &Arc<Mailbox<J>>, worker: &mut impl Worker<J>)
                     }
                 }
             }
+        }
+        if !idle && since_sweep / COST_PER_SWEPT_JOB > tracker.len() {
+            since_sweep = 0;
+            // Jobs that are still in the mailbox may be all that keeps older ones alive.
+            if mailbox.has_mail()
+                && !mailbox.collect(Load::default(), &mut tracker.mail, Sleep::Never)
+            {
+                break;
+            }
+            tracker.newest_first(|queued| worker.cancel_if_unread(queued));
         }
         let is_calm = || !mailbox.is_urgent();
         if idle && is_calm() && worker.linger(&|| mailbox.has_mail()) && is_calm() {

@@ -133,11 +133,11 @@ fn state_whose_own_check_fails_stays_failed() {
         let (gate, _) = Gate::hold(device);
         let mut states = [pick([0, 7], device)];
         let _other_handle = shared.then(|| states[0].clone());
-        add_to(&mut states, [full(2, 1, device)]);
+        let verdict = add_to(&mut states, [full(2, 1, device)]);
         let later = full(2, 0, device);
         eventually(|| later.is_ready());
         drop(gate);
-        assert_eq!(device.synchronize().unwrap_err().kind(), ErrorKind::Index);
+        assert_eq!(verdict.wait().unwrap_err().kind(), ErrorKind::Index);
         assert_eq!(read(&states[0]).unwrap_err().kind(), ErrorKind::Index);
     }
 }

@@ -29,7 +29,7 @@ fn check(product: &dyn Fn() -> Tensor, device: &Device) {
         finished.wait().unwrap();
         let expected = values(chain(finished));
         assert!(expected[0].is_some());
-        let (_, open) = gate(device);
+        let (_held, open) = gate(device);
         let results = chain(product());
         assert!(!results[0].is_ready());
         drop(open);
@@ -66,7 +66,7 @@ fn a_product_without_memory_spares_the_results_that_do_not_use_it() {
     device.synchronize().unwrap();
     // Enough for the results, but not for the factors as `f32`.
     device.set_memory_limit(device.memory().in_use + (1 << 20));
-    let (_, open) = gate(&device);
+    let (_held, open) = gate(&device);
     let product = a.matmul(&b);
     let doubled = &x * 2.0;
     let sum = product + &doubled;

@@ -3,20 +3,20 @@
 use crate::explore;
 use crate::toy::{Op, Queue, ROOMY, Writer, wait};
 
-fn costly(op: Op) -> Op {
-    Op { is_costly: true, ..op }
+fn costly() -> Op {
+    Op { is_costly: true, ..Op::default() }
 }
 
 #[test]
 fn a_dropped_chain_is_cancelled_from_its_end() {
     explore(3, || {
         let queue = Queue::new(ROOMY);
-        let first = queue.post(costly(Op::default().named("first")));
+        let first = queue.post(costly().named("first"));
         let second = queue.post(Op::on([first]).named("second"));
         drop(queue.post(Op::on([second]).named("third")));
         let actor = queue.serve();
         assert_eq!(wait(&queue.post(Op::default().named("wanted"))), Ok(1));
-        assert_eq!(actor.stop(), ["wanted"]);
+        assert_eq!(actor.stop(), ["first", "wanted"]);
     });
 }
 
@@ -24,9 +24,9 @@ fn a_dropped_chain_is_cancelled_from_its_end() {
 fn a_sweep_racing_a_post_spares_its_input() {
     explore(3, || {
         let queue = Queue::new(ROOMY);
-        let first = queue.post(costly(Op::default()));
+        let second = queue.post(Op::on([queue.post(costly())]));
         let actor = queue.serve();
-        assert_eq!(wait(&queue.post(Op::on([first]))), Ok(2));
+        assert_eq!(wait(&queue.post(Op::on([second]))), Ok(3));
         actor.stop();
     });
 }
@@ -36,9 +36,9 @@ fn a_cancelled_parked_job_lets_go_of_its_input() {
     explore(3, || {
         let (queue, (writer, late)) = (Queue::new(ROOMY), Writer::new());
         drop(queue.post(Op::on([late])));
-        let sweep = queue.post(costly(Op::default()));
+        let after_sweep = queue.post(Op::on([queue.post(costly())]));
         let actor = queue.serve();
-        assert_eq!(wait(&sweep), Ok(1));
+        assert_eq!(wait(&after_sweep), Ok(2));
         assert!(writer.is_unread());
         drop(writer);
         assert_eq!(wait(&queue.post(Op { is_barrier: true, ..Op::default() })), Ok(1));

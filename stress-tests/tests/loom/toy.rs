@@ -75,7 +75,7 @@ pub struct Op {
     pub accepts_failure: bool,
     /// It is run together with the op that makes its input, if that comes right before it.
     pub follows: bool,
-    /// The actor sweeps its queue before it runs this op.
+    /// The actor sweeps its queue after it has run this op.
     pub is_costly: bool,
     /// The op is only launched, and finishes when this is filled.
     pub fence: Option<Handle>,

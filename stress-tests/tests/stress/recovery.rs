@@ -7,13 +7,13 @@ use cantus::prelude::*;
 use crate::gate::gate;
 use crate::process::{on_gpu, on_this_machine};
 
-/// Makes the device's own queue set its memory limit, between the ops before and after.
-fn queue_limit(device: &Device, bytes: usize) {
+/// Makes the device's own queue set its memory limit, between the ops before and after, if the result is kept.
+fn queue_limit(device: &Device, bytes: usize) -> Tensor {
     let own = device.clone();
-    drop(Tensor::kernel(&[Tensor::zeros(0, device)], 0, DType::F32, move |_, _| {
+    Tensor::kernel(&[Tensor::zeros(0, device)], 0, DType::F32, move |_, _| {
         own.set_memory_limit(bytes);
         Ok(())
-    }));
+    })
 }
 
 #[test]
@@ -24,11 +24,11 @@ fn a_step_that_has_no_memory_for_its_state_is_the_only_one_skipped() {
             let x = Param::new(Tensor::ones(100_000, &device)).unwrap();
             let mut optimizer = optim::Adam::new([x.clone()], 0.25);
             let gradients = x.tensor().sum_all().backward().unwrap();
-            let (_, open) = gate(&device);
+            let (_held, open) = gate(&device);
             let open = (!is_known).then_some(open);
-            queue_limit(&device, 0);
+            let _lowered = queue_limit(&device, 0);
             optimizer.step(&gradients).unwrap();
-            queue_limit(&device, usize::MAX);
+            let _lifted = queue_limit(&device, usize::MAX);
             if is_known {
                 x.tensor().wait().unwrap();
             }

@@ -65,7 +65,20 @@ pub fn open(
     (device, TAPPED.lock().last().unwrap().0)
 }
 
+static WEIGHER: Mutex<Option<Arc<dyn Listener>>> = Mutex::new(None);
+
+/// Puts a tap on the device that `DataParallel` starts for weighing the losses of GPUs.
+pub fn listen_to_weighing(listener: Arc<dyn Listener>) {
+    intercept(wrap);
+    *WEIGHER.lock() = Some(listener);
+}
+
 fn wrap(device: Device, make: MakeBackend) -> MakeBackend {
+    if let Some(listener) = WEIGHER.lock().clone().filter(|_| device.name() == "cpu:weights") {
+        // Untuned, it runs every op on its actor.
+        let _ = device.tuned(Tuning::default());
+        return Box::new(|| Box::new(Tap { inner: make(), listener }));
+    }
     let Some((tuning, listener)) = NEXT.take() else { return make };
     let listener = listener(tuning.map_or(device, |tuning| device.tuned(tuning)));
     TAPPED.lock().push((device, listener.clone()));

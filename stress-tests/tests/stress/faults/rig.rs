@@ -122,6 +122,21 @@ impl Listener for Saboteur {
     }
 }
 
+/// That of the newest rig.
+static CURRENT: Mutex<Option<Arc<Shared>>> = Mutex::new(None);
+
+/// Notes the work of a device that is no rig's, and where no fault strikes.
+struct Bystander;
+
+impl Listener for Bystander {
+    fn call(&self, works: &[Work], run: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        run()?;
+        let shared = CURRENT.lock().clone().unwrap();
+        works.iter().for_each(|work| shared.flow.lock().record(usize::MAX, work));
+        Ok(())
+    }
+}
+
 /// The start of a device's name, and its tuning if not its own.
 pub type Model = (&'static str, Option<Tuning>);
 
@@ -136,6 +151,8 @@ impl Rig {
     pub fn new(models: &[Model]) -> Self {
         let (devices, actors, shared) = Default::default();
         let mut rig = Self { devices, actors, models: models.to_vec(), shared };
+        *CURRENT.lock() = Some(rig.shared.clone());
+        tap::listen_to_weighing(Arc::new(Bystander));
         (rig.devices, rig.actors) = (0..models.len()).map(|number| rig.open(number)).unzip();
         rig
     }
