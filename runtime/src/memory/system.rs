@@ -1,6 +1,6 @@
 //! What the system says of its memory. Only Linux has these files, and elsewhere nothing is known.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// The bytes of the machine, or of the tightest enclosing cgroup.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -10,14 +10,12 @@ pub struct Figures {
     pub available: usize,
 }
 
-/// Where each version of cgroups is mounted, its files for the limit and the use, and what its
-/// `memory.stat` calls the cached files, which the kernel drops under pressure.
-type Hierarchy = (&'static str, [&'static str; 2], [&'static str; 2]);
+/// For each version of cgroups, its files for the limit and the use, and what its `memory.stat` calls
+/// the cached files, which the kernel drops under pressure.
+type Hierarchy = ([&'static str; 2], [&'static str; 2]);
 
-const UNIFIED: Hierarchy =
-    ("sys/fs/cgroup", ["memory.max", "memory.current"], ["active_file", "inactive_file"]);
+const UNIFIED: Hierarchy = (["memory.max", "memory.current"], ["active_file", "inactive_file"]);
 const LEGACY: Hierarchy = (
-    "sys/fs/cgroup/memory",
     ["memory.limit_in_bytes", "memory.usage_in_bytes"],
     ["total_active_file", "total_inactive_file"],
 );
@@ -30,14 +28,17 @@ pub fn figures(root: &Path) -> Option<Figures> {
     let available =
         bytes("MemAvailable:").unwrap_or(total).saturating_add(bytes("SwapFree:").unwrap_or(0));
     let mut all = Figures { total, available };
+    let mounts = root.join("sys/fs/cgroup");
     for line in read(&root.join("proc/self/cgroup")).lines() {
-        let (hierarchy, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => (UNIFIED, group),
-            [_, "memory", group] => (LEGACY, group),
+        let (hierarchy, mount, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => (UNIFIED, mounts.clone(), group),
+            [_, controllers, group] if has_memory(controllers) => {
+                (LEGACY, legacy_mount(&mounts), group)
+            }
             _ => continue,
         };
         for folder in Path::new(group.trim_start_matches('/')).ancestors() {
-            if let Some(own) = of_cgroup(&root.join(hierarchy.0).join(folder), hierarchy) {
+            if let Some(own) = of_cgroup(&mount.join(folder), hierarchy) {
                 all.total = all.total.min(own.total);
                 all.available = all.available.min(own.available);
             }
@@ -46,7 +47,18 @@ pub fn figures(root: &Path) -> Option<Figures> {
     Some(all)
 }
 
-fn of_cgroup(folder: &Path, (_, [limit, usage], cached): Hierarchy) -> Option<Figures> {
+fn has_memory(controllers: &str) -> bool {
+    controllers.split(',').any(|controller| controller == "memory")
+}
+
+/// A hierarchy's folder is named for all of its controllers, in any order.
+fn legacy_mount(mounts: &Path) -> PathBuf {
+    let mut entries = mounts.read_dir().into_iter().flatten().flatten();
+    let shared = entries.find(|entry| entry.file_name().to_str().is_some_and(has_memory));
+    shared.map_or_else(|| mounts.join("memory"), |entry| entry.path())
+}
+
+fn of_cgroup(folder: &Path, ([limit, usage], cached): Hierarchy) -> Option<Figures> {
     let number = |name| read(&folder.join(name)).trim().parse::<usize>().ok();
     let (total, stat) = (number(limit)?, read(&folder.join("memory.stat")));
     let cached = cached.into_iter().filter_map(|name| field(&stat, name));
@@ -110,5 +122,14 @@ mod tests {
             ("sys/fs/cgroup/memory/job/memory.stat", "active_file 7\ntotal_active_file 200\n"),
         ];
         assert_eq!(with_files(&legacy), Some((5000, 700)));
+    }
+
+    #[test]
+    fn a_legacy_hierarchy_may_have_other_controllers_too() {
+        for mount in ["memory", "cpu,memory", "memory,cpu"] {
+            let limit = format!("sys/fs/cgroup/{mount}/job/memory.limit_in_bytes");
+            let files = [MEMINFO, ("proc/self/cgroup", "4:cpu,memory:/job\n"), (&limit, "5000\n")];
+            assert_eq!(with_files(&files), Some((5000, 5000)), "{mount}");
+        }
     }
 }
