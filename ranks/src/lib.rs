@@ -3,6 +3,7 @@
 //!
 //! It is to the runtime's collectives what a back end is to its ops: the runtime knows no MPI.
 
+mod launcher;
 #[cfg(feature = "mpi")]
 mod transport;
 
@@ -12,20 +13,13 @@ use std::time::Duration;
 use cantus_runtime::collective::{Ranks, set_timeout};
 use cantus_runtime::{Result, error};
 
-/// The variables in which Open MPI, MPICH and its kin, and `srun` give the number of processes. Slurm's
-/// `SLURM_NTASKS` will not do, since a program that a batch script runs alone has it too.
-const SIZES: [&str; 4] =
-    ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
+use launcher::Launch;
 
 /// The ranks of this process, or `None` if it is alone. The first call waits for the others.
 pub fn join() -> Result<Option<&'static Ranks>> {
     static JOINED: LazyLock<Result<Option<&'static Ranks>>> = LazyLock::new(|| {
         read_timeout()?;
-        let size = |name| Some((name, std::env::var(name).ok()?.parse::<usize>().ok()?));
-        match SIZES.into_iter().find_map(size) {
-            Some((variable, size @ 2..)) => start(variable, size).map(Some),
-            _ => Ok(None),
-        }
+        Launch::of_process().map_or(Ok(None), start)
     });
     JOINED.clone()
 }
@@ -42,11 +36,14 @@ fn read_timeout() -> Result<()> {
 #[cfg(feature = "mpi")]
 use transport::start;
 
+/// Rank 0 of a job of unknown size may be alone. If it is not, the others fail, which ends the job.
 #[cfg(not(feature = "mpi"))]
-fn start(variable: &str, size: usize) -> Result<&'static Ranks> {
-    Err(error!(
+fn start(launch: Launch) -> Result<Option<&'static Ranks>> {
+    cantus_runtime::ensure!(
+        !launch.has_others(),
         Collective,
-        "this is one of {size} processes, says {variable}, but Cantus was built without its `mpi` \
-         feature, so each would train alone; build with `--features cantus/mpi`"
-    ))
+        "{launch}, but Cantus was built without its `mpi` feature, so each process would train \
+         alone; build with `--features cantus/mpi`"
+    );
+    Ok(None)
 }

@@ -18,6 +18,8 @@ use mpi::datatype::{Partition, PartitionMut};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
 
+use crate::launcher::Launch;
+
 /// The most bytes that one call moves. It bounds scratch memory, and keeps counts within a C `int`.
 const CHUNK: usize = 8 << 20;
 /// A message's length and its first bytes. Most fit.
@@ -25,8 +27,8 @@ const FRAME: usize = 256;
 
 struct Mpi(Delegate);
 
-/// Starts MPI in a process that its launcher, in `variable`, calls one of `size`.
-pub fn start(variable: &'static str, size: usize) -> Result<&'static Ranks> {
+/// Starts MPI, which must agree with the launcher. `None` if both leave this process alone.
+pub fn start(launch: Launch) -> Result<Option<&'static Ranks>> {
     let delegate = Delegate::start("MPI");
     let place = delegate.run(timeout(), || {
         let started = mpi::initialize_with_threading(Threading::Funneled);
@@ -39,14 +41,23 @@ pub fn start(variable: &'static str, size: usize) -> Result<&'static Ranks> {
         let local_rank = world.split_shared(world.rank()).rank() as usize;
         Ok(Place { rank: world.rank() as usize, size: world.size() as usize, local_rank })
     })?;
+    let agrees = match launch {
+        Launch::Sized(_, size) => place.size == size,
+        Launch::Ranked(..) => place.size > 1 || !launch.has_others(),
+    };
     ensure!(
-        place.size == size,
+        agrees,
         Collective,
-        "this is one of {size} processes, says {variable}, but MPI sees {}; use the launcher of the \
-         MPI that the program was built with, or `srun --mpi=pmix`",
+        "{launch}, but MPI sees {}; use the launcher of the MPI that the program was built with, or \
+         `srun --mpi=pmix`",
         place.size
     );
-    Ok(Ranks::start(place, Arc::new(Mpi(delegate))))
+    let mpi = Mpi(delegate);
+    if place.size == 1 {
+        mpi.finish();
+        return Ok(None);
+    }
+    Ok(Some(Ranks::start(place, Arc::new(mpi))))
 }
 
 impl Transport for Mpi {

@@ -214,6 +214,12 @@ fn one_of_several_ranks_does_not_train_alone_for_want_of_the_feature() {
     refuses("OMPI_COMM_WORLD_SIZE", "2", "built without its `mpi` feature");
 }
 
+#[cfg(not(feature = "mpi"))]
+#[test]
+fn a_rank_whose_launcher_gives_no_size_does_not_train_alone() {
+    refuses("PMIX_RANK", "1", "rank 1 of a job, says PMIX_RANK");
+}
+
 #[test]
 fn a_timeout_that_is_no_time_is_refused() {
     refuses("CANTUS_TIMEOUT", "-1", "CANTUS_TIMEOUT must be a positive number");

@@ -94,7 +94,7 @@ fn ranks_that_share_gpus_fall_back_with_a_warning() {
 #[test]
 fn ranks_fall_back_with_a_warning_when_nccl_sums_wrongly() {
     let (settings, prints) = (&[("NCCL_DOUBLE_FAULT", "2")], "gave a wrong sum");
-    Launch { sizes: &[2], on_double: true, settings, prints, fails: false }
+    Launch { sizes: &[2], on_double: true, settings, prints, ..Launch::default() }
         .run(|world| assert_eq!(check_on_gpus(world), 2));
 }
 
