@@ -1,17 +1,16 @@
-//! Lists the devices that work, and the GPU libraries that were found or how to get them.
+//! Lists the devices and the GPU libraries, and says why any is not used.
 
 use cantus::Device;
 
 fn main() {
-    let gpus = Device::gpus();
-    println!("devices:");
-    for device in std::iter::once(&Device::cpu(0)).chain(&gpus) {
-        println!("  {device:8}{}", device.describe());
-    }
-    if gpus.is_empty()
-        && let Err(error) = Device::cuda(0)
-    {
-        println!("  {error}");
+    let cpu = Device::cpu(0);
+    println!("devices:\n  {cpu:8}{}", cpu.describe());
+    // With no GPU, the error for the first says what is missing.
+    for index in 0..Device::cuda_count().max(1) {
+        match Device::cuda(index) {
+            Ok(gpu) => println!("  {gpu:8}{}", gpu.describe()),
+            Err(error) => println!("  {error}"),
+        }
     }
     println!("libraries:");
     for (name, found) in cantus::gpu_libraries() {

@@ -55,7 +55,12 @@ impl Device {
         Self::cuda_actor(index, 0)
     }
 
-    /// Every GPU that works, which it starts. [`cuda`](Self::cuda) says why one is not among them.
+    /// How many NVIDIA GPUs the driver shows, whether or not they work. It starts none.
+    pub fn cuda_count() -> usize {
+        gpu::count()
+    }
+
+    /// Every GPU that works, which it starts. Why one does not goes to stderr, once.
     pub fn gpus() -> Vec<Self> {
         Self::working_gpus().collect()
     }
@@ -76,7 +81,7 @@ impl Device {
         Self::open(Name::Meta, runtime::Device::spawn_meta)
     }
 
-    /// The first GPU that works, or else the CPU.
+    /// The first GPU that works, or else the CPU. Why a GPU is passed over goes to stderr, once.
     pub fn best() -> Self {
         Self::working_gpus().next().unwrap_or_else(|| Self::cpu(0))
     }
@@ -157,14 +162,24 @@ impl Device {
 
     fn cuda_actor(gpu: usize, actor: usize) -> Result<Self> {
         let name = if actor == 0 { format!("cuda:{gpu}") } else { format!("cuda:{gpu}/{actor}") };
-        match OPEN.entry(Name::Cuda { gpu, actor }).or_try_insert_with(|| gpu::spawn(&name, gpu)) {
-            Ok(device) => Ok(Self(*device)),
-            Err(error) => Err(error.prefixed(&format!("device {name:?} is not available: "))),
-        }
+        Self::open_gpu(&name, gpu, actor)
+            .map_err(|error| error.prefixed(&format!("device {name:?} is not available: ")))
+    }
+
+    fn open_gpu(name: &str, gpu: usize, actor: usize) -> Result<Self> {
+        let entry = OPEN.entry(Name::Cuda { gpu, actor });
+        entry.or_try_insert_with(|| gpu::spawn(name, gpu)).map(|device| Self(*device))
+    }
+
+    /// The GPU with this number, for a caller that goes on without it.
+    pub(crate) fn working_gpu(index: usize) -> Option<Self> {
+        let name = format!("cuda:{index}");
+        let opened = Self::open_gpu(&name, index, 0);
+        opened.inspect_err(|cause| gpu::warn(&format!("{name} is not used"), cause)).ok()
     }
 
     fn working_gpus() -> impl Iterator<Item = Self> {
-        (0..gpu::count().unwrap_or(0)).filter_map(|index| Self::cuda(index).ok())
+        (0..gpu::count()).filter_map(Self::working_gpu)
     }
 }
 
@@ -208,7 +223,8 @@ impl Permit {
     }
 }
 
-/// Looks for the libraries that GPUs need. Gives each one's name, and where it is or how to get it.
+/// Looks for the libraries that GPUs need. Gives each one's name, and where it is or why it is
+/// not used. That one does not start is known once a GPU has been opened.
 pub fn gpu_libraries() -> Vec<(&'static str, Result<String>)> {
     gpu::libraries()
 }

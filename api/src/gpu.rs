@@ -1,7 +1,7 @@
 //! The GPU back end, or what stands in its place when the `cuda` feature is off.
 
 #[cfg(feature = "cuda")]
-pub(crate) use cantus_cuda::{allow_tf32, count, describe, libraries, spawn};
+pub(crate) use cantus_cuda::{allow_tf32, count, describe, libraries, spawn, warn};
 
 #[cfg(not(feature = "cuda"))]
 pub(crate) use absent::*;
@@ -14,9 +14,12 @@ mod absent {
         error!(Device, "Cantus was built without its `cuda` feature; turn it on in Cargo.toml")
     }
 
-    pub fn count() -> Result<usize> {
-        Err(left_out())
+    pub fn count() -> usize {
+        0
     }
+
+    /// There is no GPU to warn of.
+    pub fn warn(_effect: &str, _cause: &Error) {}
 
     pub fn spawn(_name: &str, _index: usize) -> Result<Device> {
         Err(left_out())

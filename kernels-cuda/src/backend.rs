@@ -16,6 +16,7 @@ use cantus_runtime::{
 use crate::blas::Blas;
 use crate::cudnn::Cudnn;
 use crate::driver::Function;
+use crate::inventory::optional;
 use crate::launcher::{Launch, Launcher, Problem, Product, entry_point};
 use crate::open::{self, Gpu, with_room};
 use crate::streams::{Status, Streams};
@@ -38,8 +39,9 @@ impl Cuda {
         // If this fails, so does every later call, with the cause.
         let _ = streams.context.bind();
         // Made at once, so that whether it starts does not depend on what memory is left later.
-        let blas = Blas::new(&streams.compute);
-        let cudnn = Cudnn::new(&gpu, &streams.compute);
+        let release = gpu.context.cuda_release();
+        let blas = optional("cuBLAS", release, Blas::new(release, &streams.compute));
+        let cudnn = optional("cuDNN", release, Cudnn::new(&gpu, &streams.compute));
         let (functions, statuses, peers) = Default::default();
         Self { gpu, streams, blas, cudnn, functions, statuses, peers }
     }

@@ -6,17 +6,22 @@
 use std::ffi::c_void;
 use std::ptr::{null_mut, without_provenance_mut};
 
-use cantus_runtime::{DType, Result, bail};
+use cantus_runtime::{DType, Result, bail, error};
 use cudarc::cublas::sys::cublasComputeType_t::*;
 use cudarc::cublas::sys::cublasStatus_t::*;
 use cudarc::cublas::sys::cudaDataType_t::*;
-use cudarc::cublas::sys::{self, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t};
+use cudarc::cublas::sys::{cublasGemmAlgo_t, cublasHandle_t, cublasMath_t, cublasOperation_t};
 
-use crate::driver::{Stream, load};
+use crate::driver::Stream;
+use crate::driver::load::cublas::{Cublas, api};
+use crate::driver::load::{Missing, Release};
 use crate::launcher::{Matrices, Product};
 
 /// A handle, which is never destroyed, since devices are never closed.
-pub struct Blas(sys::cublasHandle_t);
+pub struct Blas {
+    api: &'static Cublas,
+    handle: cublasHandle_t,
+}
 
 /// Complex factors, whose first halves also serve as real ones.
 #[repr(C, align(16))]
@@ -29,18 +34,24 @@ struct Factors {
 static FACTORS: Factors = Factors { one_f64: [1.0, 0.0], zero: [0.0; 2], one_f32: [1.0, 0.0] };
 
 impl Blas {
-    /// A handle for `stream`, whose context is current, if cuBLAS is installed and starts.
-    pub fn new(stream: &Stream) -> Option<Self> {
-        load::cublas().ok()?;
+    /// A handle for `stream`, whose context is current.
+    pub fn new(release: Release, stream: &Stream) -> Result<Self, Missing> {
         let mode = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-        let mut handle = null_mut();
-        // SAFETY: the library is verified, the first call writes the handle, and the stream is alive.
-        let ready = unsafe {
-            sys::cublasCreate_v2(&mut handle) == CUBLAS_STATUS_SUCCESS
-                && sys::cublasSetStream_v2(handle, stream.raw().cast()) == CUBLAS_STATUS_SUCCESS
-                && sys::cublasSetMathMode(handle, mode) == CUBLAS_STATUS_SUCCESS
+        let (api, mut handle) = (api(release)?, null_mut());
+        let check = |status| match status {
+            CUBLAS_STATUS_SUCCESS => Ok(()),
+            _ => Err(Missing::unusable(error!(
+                Device,
+                "cuBLAS at {} does not start: {status:?}", api.found
+            ))),
         };
-        ready.then_some(Self(handle))
+        // SAFETY: the first call writes the handle, and the stream is alive.
+        unsafe {
+            check((api.create)(&mut handle))?;
+            check((api.set_stream)(handle, stream.raw()))?;
+            check((api.set_math_mode)(handle, mode))?;
+        }
+        Ok(Self { api, handle })
     }
 
     /// Queues `product`, or returns false if cuBLAS cannot take it.
@@ -77,15 +88,16 @@ impl Blas {
             [right.batch_stride, left.batch_stride, m * n].map(|stride| stride as i64);
         let [batch, m, n, k] = [batch, m, n, k].map(|size| size as i32);
         let (zero, any) = (FACTORS.zero.as_ptr().cast(), cublasGemmAlgo_t::CUBLAS_GEMM_DFALT);
+        let Self { api, handle } = *self;
         // SAFETY: the caller's promise. With a zero `beta`, the output's old bytes are not read.
         let status = unsafe {
             match batch {
-                1 => sys::cublasGemmEx(
-                    self.0, on_a, on_b, n, m, k, one, a, element, lda, b, element, ldb, zero, c,
+                1 => (api.gemm)(
+                    handle, on_a, on_b, n, m, k, one, a, element, lda, b, element, ldb, zero, c,
                     element, n, compute, any,
                 ),
-                _ => sys::cublasGemmStridedBatchedEx(
-                    self.0, on_a, on_b, n, m, k, one, a, element, lda, a_stride, b, element, ldb,
+                _ => (api.gemm_batched)(
+                    handle, on_a, on_b, n, m, k, one, a, element, lda, a_stride, b, element, ldb,
                     b_stride, zero, c, element, n, c_stride, batch, compute, any,
                 ),
             }

@@ -10,6 +10,7 @@ mod blas;
 mod compiler;
 mod cudnn;
 mod driver;
+mod inventory;
 pub mod kernels;
 pub mod launcher;
 mod nccl;
@@ -21,5 +22,5 @@ mod watcher;
 
 #[doc(hidden)]
 pub use compiler::compile;
-pub use driver::count;
-pub use open::{allow_tf32, describe, libraries, spawn};
+pub use inventory::{count, libraries, warn};
+pub use open::{allow_tf32, describe, spawn};

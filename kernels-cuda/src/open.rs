@@ -46,8 +46,8 @@ pub fn spawn(name: &str, index: usize) -> Result<Device> {
     let context = Context::open(index)?;
     let (target, model) = (Target::for_arch(context.arch)?, context.model()?);
     // Loaded before the actor exists, so that at exit the actor is stopped before they are.
-    let _ = load::cublas();
-    let _ = load::cudnn::api();
+    let _ = load::cublas::api(context.cuda_release());
+    let _ = load::cudnn::api(context.cuda_release());
     let streams = Streams::new(name, context)?;
     let gpu = Arc::new(Gpu { context, target, model, tf32: AtomicBool::new(false) });
     let (residence, shared) = (Residence::Linked(Box::new(context), "cuda"), gpu.clone());
@@ -76,12 +76,4 @@ pub fn allow_tf32(device: Device, allowed: bool) {
     if let Some(gpu) = gpu_of(device) {
         gpu.tf32.store(allowed, Ordering::Relaxed);
     }
-}
-
-/// Each library's name, and where it was found or how to get it.
-pub fn libraries() -> Vec<(&'static str, Result<String>)> {
-    let all = [("driver", load::driver()), ("NVRTC", load::nvrtc()), ("cuBLAS", load::cublas())];
-    let all = all.into_iter().map(|(name, found)| (name, found.map(ToString::to_string)));
-    let cudnn = load::cudnn::api().map(ToString::to_string);
-    all.chain([("cuDNN", cudnn), ("NCCL", crate::nccl::found())]).collect()
 }

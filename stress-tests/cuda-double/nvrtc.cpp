@@ -11,7 +11,11 @@ namespace {
 // The values of `nvrtcResult`.
 enum Status { success = 0, invalid_input = 3, invalid_program = 4, invalid_option = 5 };
 
+#if MAJOR == 12
+constexpr int architectures[] = {70, 75, 80, 86, 89, 90};
+#else
 constexpr int architectures[] = {75, 80, 86, 89, 90};
+#endif
 
 struct Program {
     std::string source;
@@ -34,7 +38,7 @@ Status copy(const std::string& text, char* to) {
 extern "C" {
 
 Status nvrtcVersion(int* major, int* minor) {
-    *major = 13;
+    *major = MAJOR;
     *minor = 0;
     return success;
 }

@@ -56,11 +56,11 @@ impl World {
 
     /// The devices that this process should train on. Alone it has every GPU. One of several ranks has
     /// the GPU of its [`local_rank`](Self::local_rank), counted round if it sees fewer. Where there is
-    /// none, it is the CPU.
+    /// none that works, it is the CPU.
     pub fn devices(&self) -> Vec<Device> {
         let gpus = match (self.0, gpu::count()) {
             (None, _) => Device::gpus(),
-            (_, Ok(count @ 1..)) => Vec::from_iter(Device::cuda(self.local_rank() % count)),
+            (_, count @ 1..) => Vec::from_iter(Device::working_gpu(self.local_rank() % count)),
             _ => Vec::new(),
         };
         if gpus.is_empty() { vec![Device::cpu(0)] } else { gpus }

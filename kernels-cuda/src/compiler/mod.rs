@@ -6,13 +6,12 @@
 mod disk;
 mod nvrtc;
 
-use std::sync::{Arc, LazyLock, Once};
+use std::sync::{Arc, LazyLock};
 
 use cantus_runtime::{Result, note_new_library};
 use dashmap::DashMap;
 use parking_lot::Mutex;
 
-use crate::driver::load;
 use disk::DiskCache;
 pub use nvrtc::Target;
 
@@ -38,14 +37,13 @@ pub fn image(target: Target, key: &[u8], source: &dyn Fn() -> String) -> Result<
         return Ok(image.clone());
     }
     let source = source();
-    let recipe = format!("{}\n{:?}\n{source}", load::nvrtc()?, target.options());
+    let recipe = format!("{}\n{:?}\n{source}", target.compiler()?, target.options());
     let image = match DISK.as_ref().and_then(|disk| disk.get(&recipe)) {
         Some(image) => image,
         None => {
             let image = target.compile(&source)?;
-            // NVRTC adds exit handlers at its first use, and the one that stops actors must be newer.
-            static FIRST: Once = Once::new();
-            FIRST.call_once(note_new_library);
+            // Each NVRTC adds exit handlers at its first use, and the one that stops actors must be newer.
+            note_new_library();
             DISK.iter().for_each(|disk| disk.put(&recipe, &image));
             image
         }

@@ -4,13 +4,15 @@ use std::ffi::{CString, c_char};
 use std::ptr::{null, null_mut};
 
 use cantus_runtime::{Result, bail, ensure, error};
-use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
+use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 
-use crate::driver::load;
+use crate::driver::load::nvrtc::{Nvrtc, api};
+use crate::driver::load::{Found, Release};
 
 /// What to compile to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Target {
+    release: Release,
     arch: u32,
     /// Whether it is machine code. If not, it is PTX, which the driver compiles further.
     native: bool,
@@ -20,17 +22,23 @@ impl Target {
     /// A cubin for this compute capability, or for a GPU that NVRTC does not know, the newest PTX
     /// that it can run.
     pub fn for_arch(arch: u32) -> Result<Self> {
-        let found = load::nvrtc()?;
+        let release = Release::for_arch(arch);
+        let nvrtc = api(release)?;
         let mut count = 0;
         // SAFETY: it writes one integer.
-        check(unsafe { sys::nvrtcGetNumSupportedArchs(&mut count) })?;
+        check(unsafe { (nvrtc.count_archs)(&mut count) })?;
         let mut known = vec![0; count as usize];
         // SAFETY: it writes `count` integers.
-        check(unsafe { sys::nvrtcGetSupportedArchs(known.as_mut_ptr()) })?;
+        check(unsafe { (nvrtc.archs)(known.as_mut_ptr()) })?;
         match known.into_iter().map(|known| known as u32).filter(|&known| known <= arch).max() {
-            Some(nearest) => Ok(Self { arch: nearest, native: nearest == arch }),
-            None => bail!(Device, "NVRTC at {found} no longer supports sm_{arch}; use CUDA 12's"),
+            Some(nearest) => Ok(Self { release, arch: nearest, native: nearest == arch }),
+            None => bail!(Device, "NVRTC at {} does not support sm_{arch}", nvrtc.found),
         }
+    }
+
+    /// The NVRTC that compiles to it.
+    pub(super) fn compiler(self) -> Result<&'static Found> {
+        Ok(&api(self.release)?.found)
     }
 
     /// Contraction is off, so that a chain of ops in one kernel rounds as the single ops do.
@@ -41,52 +49,54 @@ impl Target {
     }
 
     pub(super) fn compile(self, source: &str) -> Result<Vec<u8>> {
-        let program = Program::new(source)?;
+        let nvrtc = api(self.release)?;
+        let program = Program::new(nvrtc, source)?;
         let options = self.options().map(|option| option + "\0");
         let options = options.each_ref().map(|option| option.as_ptr().cast::<c_char>());
         // SAFETY: the program is alive, and the options are as many C strings as we say.
         let result =
-            unsafe { sys::nvrtcCompileProgram(program.0, options.len() as i32, options.as_ptr()) };
+            unsafe { (nvrtc.compile)(program.raw, options.len() as i32, options.as_ptr()) };
         if result != nvrtcResult::NVRTC_SUCCESS {
-            let log = program.read(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
+            let log = program.read(nvrtc.log_size, nvrtc.log)?;
             let log = String::from_utf8_lossy(&log);
             let log = log.trim_end_matches(['\0', '\n']);
             bail!(Kernel, "NVRTC cannot compile a kernel ({result:?}):\n{log}");
         }
         match self.native {
-            true => program.read(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN),
-            false => program.read(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX),
+            true => program.read(nvrtc.cubin_size, nvrtc.cubin),
+            false => program.read(nvrtc.ptx_size, nvrtc.ptx),
         }
     }
 }
 
-struct Program(nvrtcProgram);
+struct Program {
+    nvrtc: &'static Nvrtc,
+    raw: nvrtcProgram,
+}
 
 impl Program {
-    fn new(source: &str) -> Result<Self> {
+    fn new(nvrtc: &'static Nvrtc, source: &str) -> Result<Self> {
         let source = CString::new(source)
             .map_err(|_| error!(Kernel, "a kernel's source has a zero byte"))?;
         let (mut raw, name) = (null_mut(), c"kernel.cu".as_ptr());
         // SAFETY: both are C strings, which it copies, and there are no headers.
-        check(unsafe {
-            sys::nvrtcCreateProgram(&mut raw, source.as_ptr(), name, 0, null(), null())
-        })?;
-        Ok(Self(raw))
+        check(unsafe { (nvrtc.create)(&mut raw, source.as_ptr(), name, 0, null(), null()) })?;
+        Ok(Self { nvrtc, raw })
     }
 
     /// One of its outputs, through the pair of functions that give its size and its bytes.
     fn read(
         &self,
-        size: unsafe fn(nvrtcProgram, *mut usize) -> nvrtcResult,
-        copy: unsafe fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
+        size: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> nvrtcResult,
+        copy: unsafe extern "C" fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
     ) -> Result<Vec<u8>> {
         let mut length = 0;
         // SAFETY: the program is alive, and it writes one size.
-        check(unsafe { size(self.0, &mut length) })?;
+        check(unsafe { size(self.raw, &mut length) })?;
         let mut bytes = vec![0u8; length];
         if length > 0 {
             // SAFETY: it writes `length` bytes.
-            check(unsafe { copy(self.0, bytes.as_mut_ptr().cast()) })?;
+            check(unsafe { copy(self.raw, bytes.as_mut_ptr().cast()) })?;
         }
         Ok(bytes)
     }
@@ -95,7 +105,7 @@ impl Program {
 impl Drop for Program {
     fn drop(&mut self) {
         // SAFETY: the handle is not used again.
-        let _ = unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+        let _ = unsafe { (self.nvrtc.destroy)(&mut self.raw) };
     }
 }
 

@@ -18,10 +18,11 @@ use std::sync::atomic::Ordering;
 use cantus_runtime::{Allocator, DType, Error, Result, error, note_new_library};
 
 use crate::driver::Stream;
+use crate::driver::load::Missing;
 use crate::driver::load::cudnn::{Api, Raw, api};
 use crate::launcher::Problem;
 use crate::open::{Gpu, with_room};
-use descriptor::Failure;
+use descriptor::{Failure, check};
 use plan::{Plan, Site};
 
 /// A program whose shapes never repeat starts afresh after this many.
@@ -47,14 +48,18 @@ fn explain(failure: Failure) -> Error {
 }
 
 impl Cudnn {
-    /// A handle for `stream`, whose context is current, if cuDNN is installed and starts.
-    pub fn new(gpu: &Arc<Gpu>, stream: &Stream) -> Option<Self> {
-        let (api, mut handle) = (api().ok()?, null_mut());
+    /// A handle for `stream`, whose context is current.
+    pub fn new(gpu: &Arc<Gpu>, stream: &Stream) -> Result<Self, Missing> {
+        let (api, mut handle) = (api(gpu.context.cuda_release())?, null_mut());
         // SAFETY: the first call writes the handle, and the stream is alive.
-        let ready = unsafe {
-            (api.create)(&mut handle) == 0 && (api.set_stream)(handle, stream.raw()) == 0
+        let started = unsafe {
+            check(api, (api.create)(&mut handle))
+                .and_then(|()| check(api, (api.set_stream)(handle, stream.raw())))
         };
-        ready.then(|| Self { api, handle, gpu: gpu.clone(), plans: HashMap::new() })
+        started.map_err(|failure| {
+            Missing::unusable(error!(Device, "cuDNN at {} does not start: {failure}", api.found))
+        })?;
+        Ok(Self { api, handle, gpu: gpu.clone(), plans: HashMap::new() })
     }
 
     /// Makes the plan for `problem`, unless it is known, and returns its key.

@@ -9,16 +9,16 @@ use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::CUDNN_BACKEND_DEVICEPROP_D
 use super::descriptor::{Descriptor, Value};
 use super::graph::Graph;
 use super::plan::{Plan, Site};
-use crate::driver::load;
+use crate::driver::load::{self, Release};
 use crate::launcher::{Convolution, Geometry, Problem, Routine};
 
 /// An A100 and an H100: compute capability, multiprocessors, and shared memory.
 const GPUS: [[usize; 3]; 2] = [[800, 108, 166_912], [900, 132, 232_448]];
 
 fn assert_has_plan([version, processors, shared]: [usize; 3], problem: &Problem) {
-    let api = load::cudnn::api().unwrap();
+    let api = load::cudnn::api(Release::of_driver()).unwrap();
     // cuDNN looks for it by name.
-    load::nvrtc().unwrap();
+    load::nvrtc::api(Release::of_driver()).unwrap();
     Graph::of(api, problem).unwrap();
     let json = format!(
         r#"{{"deviceVer": {version}, "driverVer": 13000, "multiProcessorCount": {processors},

@@ -8,19 +8,41 @@ use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use cantus_runtime::{Memory, Result, ensure};
-use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute};
+use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdevice_attribute, CUresult};
 use parking_lot::{Mutex, RwLock};
 
-use super::{call, load};
+use super::load::{self, Missing, Release};
+use super::{call, check};
 
-/// How many GPUs the driver shows.
-pub fn count() -> Result<usize> {
+/// The compute capability, such as 90 for 9.0, of each GPU that the driver shows. No context is made.
+pub fn architectures() -> Result<Vec<u32>, Missing> {
     load::driver()?;
-    let mut count = 0;
-    // SAFETY: the driver is loaded, and writes one integer.
-    unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) }
-        .map_err(|error| error.prefixed("the NVIDIA driver finds no usable GPU: "))?;
-    Ok(count as usize)
+    // SAFETY: the driver is loaded.
+    let started = unsafe { sys::cuInit(0) };
+    let list = || {
+        check("cuInit", started)?;
+        let mut count = 0;
+        // SAFETY: it writes one integer.
+        unsafe { call!(cuDeviceGetCount(&mut count)) }?;
+        (0..count).map(architecture).collect::<Result<_>>()
+    };
+    list().map_err(|error| Missing {
+        error: error.prefixed("the NVIDIA driver finds no usable GPU: "),
+        is_installed: started != CUresult::CUDA_ERROR_NO_DEVICE,
+    })
+}
+
+fn architecture(index: i32) -> Result<u32> {
+    use CUdevice_attribute::*;
+    let (mut device, mut major, mut minor) = (0, 0, 0);
+    // SAFETY: the driver is initialised, and each call writes one value.
+    unsafe {
+        call!(cuDeviceGet(&mut device, index))?;
+        let attribute = |value, which| call!(cuDeviceGetAttribute(value, which, device));
+        attribute(&raw mut major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        attribute(&raw mut minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    }
+    Ok((major * 10 + minor) as u32)
 }
 
 /// A GPU that is ready for use.
@@ -42,21 +64,22 @@ unsafe impl Sync for Context {}
 impl Context {
     /// The context of the GPU with this number.
     pub fn open(index: usize) -> Result<Self> {
-        use CUdevice_attribute::*;
-        let count = count()?;
+        let architectures = architectures()?;
+        let count = architectures.len();
         ensure!(index < count, Device, "there is no GPU {index}: the driver shows {count}");
         let (mut device, mut raw, mut capacity) = (0, null_mut(), 0);
-        let (mut major, mut minor) = (0, 0);
         // SAFETY: the driver is initialised, and each call writes one value.
         unsafe {
             call!(cuDeviceGet(&mut device, index as i32))?;
-            let attribute = |value, which| call!(cuDeviceGetAttribute(value, which, device));
-            attribute(&raw mut major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-            attribute(&raw mut minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
             call!(cuDeviceTotalMem_v2(&mut capacity, device))?;
             call!(cuDevicePrimaryCtxRetain(&mut raw, device))?;
         }
-        Ok(Self { raw, device, arch: (major * 10 + minor) as u32, capacity })
+        Ok(Self { raw, device, arch: architectures[index], capacity })
+    }
+
+    /// The newest release of CUDA whose libraries serve it.
+    pub fn cuda_release(&self) -> Release {
+        Release::for_arch(self.arch)
     }
 
     /// The GPU's number.

@@ -13,7 +13,7 @@ use std::ffi::CStr;
 use cantus_runtime::{Result, bail};
 use cudarc::driver::sys::{self, CUresult};
 
-pub use context::{Context, count, launch_together};
+pub use context::{Context, architectures, launch_together};
 pub use stream::{Event, Function, Stream};
 
 /// Turns the result of the driver's function `name` into ours.

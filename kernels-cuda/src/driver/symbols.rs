@@ -1,7 +1,7 @@
-//! Every entry point that the back end calls.
+//! Every entry point of the driver that the back end calls.
 //!
-//! cudarc looks a symbol up at its first call and panics if it is missing, so a library is used only
-//! after it has been checked against its list. A new call must be added here.
+//! cudarc looks a symbol up at its first call and panics if it is missing, so the driver is used only
+//! after it has been checked against this list. A new call must be added here.
 
 /// Of `libcuda.so`, or else `libcuda.so.1`.
 pub const DRIVER: &[&str] = &[
@@ -37,29 +37,4 @@ pub const DRIVER: &[&str] = &[
     "cuModuleLoadData",
     "cuModuleGetFunction",
     "cuLaunchKernel",
-];
-
-/// Of `libnvrtc.so`, or else `libnvrtc.so.13` or `.12`.
-pub const NVRTC: &[&str] = &[
-    "nvrtcVersion",
-    "nvrtcGetNumSupportedArchs",
-    "nvrtcGetSupportedArchs",
-    "nvrtcCreateProgram",
-    "nvrtcCompileProgram",
-    "nvrtcGetProgramLogSize",
-    "nvrtcGetProgramLog",
-    "nvrtcGetCUBINSize",
-    "nvrtcGetCUBIN",
-    "nvrtcGetPTXSize",
-    "nvrtcGetPTX",
-    "nvrtcDestroyProgram",
-];
-
-/// Of `libcublas.so`, or else `libcublas.so.13` or `.12`.
-pub const CUBLAS: &[&str] = &[
-    "cublasCreate_v2",
-    "cublasSetStream_v2",
-    "cublasSetMathMode",
-    "cublasGemmEx",
-    "cublasGemmStridedBatchedEx",
 ];

@@ -1,13 +1,12 @@
 //! NCCL's entry points. cudarc's own bindings never find the copy that `pip` installs.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::path::PathBuf;
+use std::fmt;
 use std::sync::LazyLock;
 
-use cantus_runtime::{DType, Error, Result, bail, ensure, error};
-use libloading::Library;
+use cantus_runtime::{DType, Result, bail, error};
 
-use crate::driver::load;
+use crate::driver::load::{Missing, Wanted, entry_points};
 
 const FILE: &str = "libnccl.so.2";
 const ADVICE: &str = "run `pip install nvidia-nccl-cu13` (or `-cu12`) in an active virtualenv, or \
@@ -28,65 +27,42 @@ pub struct UniqueId(pub [u8; 128]);
 
 type Stream = *mut c_void;
 
-/// Addresses on a GPU are passed as `usize`.
-pub struct Nccl {
-    /// The file and the release, for people.
-    pub found: String,
-    error_string: unsafe extern "C" fn(c_int) -> *const c_char,
-    pub unique_id: unsafe extern "C" fn(*mut UniqueId) -> c_int,
-    pub init_all: unsafe extern "C" fn(*mut Comm, c_int, *const c_int) -> c_int,
-    pub init_rank: unsafe extern "C" fn(*mut Comm, c_int, UniqueId, c_int) -> c_int,
-    pub abort: unsafe extern "C" fn(Comm) -> c_int,
-    pub group_start: unsafe extern "C" fn() -> c_int,
-    pub group_end: unsafe extern "C" fn() -> c_int,
-    pub all_reduce: unsafe extern "C" fn(usize, usize, usize, c_int, c_int, Comm, Stream) -> c_int,
-    pub broadcast: unsafe extern "C" fn(usize, usize, usize, c_int, c_int, Comm, Stream) -> c_int,
-    pub all_gather: unsafe extern "C" fn(usize, usize, usize, c_int, Comm, Stream) -> c_int,
-    pub reduce_scatter:
-        unsafe extern "C" fn(usize, usize, usize, c_int, c_int, Comm, Stream) -> c_int,
+entry_points! {
+    /// A verified NCCL. Addresses on a GPU are passed as `usize`.
+    Nccl:
+    version = "ncclGetVersion"(*mut c_int) -> c_int;
+    error_string = "ncclGetErrorString"(c_int) -> *const c_char;
+    unique_id = "ncclGetUniqueId"(*mut UniqueId) -> c_int;
+    init_all = "ncclCommInitAll"(*mut Comm, c_int, *const c_int) -> c_int;
+    init_rank = "ncclCommInitRank"(*mut Comm, c_int, UniqueId, c_int) -> c_int;
+    abort = "ncclCommAbort"(Comm) -> c_int;
+    group_start = "ncclGroupStart"() -> c_int;
+    group_end = "ncclGroupEnd"() -> c_int;
+    all_reduce = "ncclAllReduce"(usize, usize, usize, c_int, c_int, Comm, Stream) -> c_int;
+    broadcast = "ncclBroadcast"(usize, usize, usize, c_int, c_int, Comm, Stream) -> c_int;
+    all_gather = "ncclAllGather"(usize, usize, usize, c_int, Comm, Stream) -> c_int;
+    reduce_scatter = "ncclReduceScatter"(usize, usize, usize, c_int, c_int, Comm, Stream) -> c_int;
 }
 
 /// NCCL, which is loaded at the first call and never unloaded.
-pub fn nccl() -> Result<&'static Nccl> {
-    static LOADED: LazyLock<Result<Nccl>> = LazyLock::new(open);
-    LOADED.as_ref().map_err(Error::clone)
+pub fn library() -> Result<&'static Nccl, Missing> {
+    static LOADED: LazyLock<Result<Nccl, Missing>> = LazyLock::new(|| {
+        if std::env::var_os("CANTUS_NCCL").is_some_and(|value| value == "0") {
+            return Err(Missing::absent(error!(Device, "NCCL is turned off by CANTUS_NCCL=0")));
+        }
+        let wanted = Wanted { title: "NCCL (libnccl)", advice: ADVICE.to_owned() };
+        Nccl::bind(&wanted.open(FILE, &[])?)
+    });
+    LOADED.as_ref().map_err(Missing::clone)
 }
 
-fn open() -> Result<Nccl> {
-    let is_off = std::env::var_os("CANTUS_NCCL").is_some_and(|value| value == "0");
-    ensure!(!is_off, Device, "NCCL is turned off by CANTUS_NCCL=0");
-    // SAFETY: this runs the initialisers of one of NVIDIA's libraries, which need nothing of us.
-    let try_open = |path: PathBuf| Some((unsafe { Library::new(&path) }.ok()?, path));
-    let Some((library, path)) = load::candidates(FILE).into_iter().find_map(try_open) else {
-        bail!(Device, "NCCL ({FILE}) was not found, or cannot be loaded; {ADVICE}")
-    };
-    let (library, path): (&'static Library, _) = (Box::leak(Box::new(library)), path.display());
-    macro_rules! symbol {
-        ($name:literal) => {
-            // SAFETY: the type that receives it is its signature in `nccl.h`.
-            *unsafe { library.get($name) }
-                .map_err(|_| error!(Device, "NCCL, {path}, has no `{}`; {ADVICE}", $name))?
-        };
+impl fmt::Display for Nccl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut version = 0;
+        // SAFETY: it writes one integer.
+        unsafe { (self.version)(&mut version) };
+        write!(f, "{} ({}.{})", self.found, version / 10_000, version / 100 % 100)
     }
-    let get_version: unsafe extern "C" fn(*mut c_int) -> c_int = symbol!("ncclGetVersion");
-    let mut version = 0;
-    // SAFETY: it writes one integer.
-    unsafe { get_version(&mut version) };
-    let file = load::Found { path: load::file_of(get_version as *const _), version: None };
-    Ok(Nccl {
-        found: format!("{file} ({}.{})", version / 10_000, version / 100 % 100),
-        error_string: symbol!("ncclGetErrorString"),
-        unique_id: symbol!("ncclGetUniqueId"),
-        init_all: symbol!("ncclCommInitAll"),
-        init_rank: symbol!("ncclCommInitRank"),
-        abort: symbol!("ncclCommAbort"),
-        group_start: symbol!("ncclGroupStart"),
-        group_end: symbol!("ncclGroupEnd"),
-        all_reduce: symbol!("ncclAllReduce"),
-        broadcast: symbol!("ncclBroadcast"),
-        all_gather: symbol!("ncclAllGather"),
-        reduce_scatter: symbol!("ncclReduceScatter"),
-    })
 }
 
 impl Nccl {

@@ -15,18 +15,20 @@ use cantus_runtime::{Device, Error, Result, error, note_new_library};
 use parking_lot::Mutex;
 
 use crate::driver::Context;
+use crate::inventory::unless_missing;
 use crate::open::gpu_of;
 use clique::Clique;
-use library::{UniqueId, nccl};
+pub use library::library;
+use library::{Nccl, UniqueId};
 
 /// The GPUs of one machine start well within this, or never do.
 const LOCAL_START: Duration = Duration::from_secs(120);
 
 static THREAD: LazyLock<Delegate> = LazyLock::new(|| Delegate::start("NCCL"));
 
-/// Where NCCL was found, or how to get it.
-pub fn found() -> Result<String> {
-    nccl().map(|nccl| nccl.found.clone())
+/// NCCL, unless the GPUs must do without.
+fn installed() -> Option<&'static Nccl> {
+    unless_missing("GPUs exchange data without NCCL", library())
 }
 
 /// Makes NCCL groups for the runtime.
@@ -42,7 +44,7 @@ impl Provider for Groups {
         if (1..ordinals.len()).any(|at| ordinals[..at].contains(&ordinals[at])) {
             return None;
         }
-        let nccl = nccl().ok()?;
+        let nccl = installed()?;
         let start = || {
             let group = start(timeout().min(LOCAL_START), move || Clique::local(nccl, &contexts));
             let warn = |cause: &Error| {
@@ -54,7 +56,7 @@ impl Provider for Groups {
     }
 
     fn ticket(&self, device: Device, place: Place) -> Option<Vec<u8>> {
-        let (context, nccl) = (gpu_of(device)?.context, nccl().ok()?);
+        let (context, nccl) = (gpu_of(device)?.context, installed()?);
         let make = move || {
             let mut id = UniqueId([0; 128]);
             context.bind()?;
@@ -76,7 +78,7 @@ impl Provider for Groups {
             gpu_of(device).ok_or_else(|| error!(Device, "{device} is not a GPU"))?.context;
         let id =
             ticket.try_into().map_err(|_| error!(Collective, "rank 0 sent no NCCL identifier"))?;
-        let nccl = nccl()?;
+        let nccl = library()?;
         // A rank that fails at once waits for the others to give up, and must not time out first.
         start(timeout() / 4, move || Clique::across(nccl, context, place, UniqueId(id)))
     }

@@ -1,8 +1,11 @@
 // The entry points. A descriptor takes only its own attributes, each with its own type and count,
 // and is set before it is finalized and used after.
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "cudnn.h"
@@ -189,6 +192,10 @@ Result cudnnBackendFinalize(Descriptor* self) {
         }
     }
     if (const char* flaw = flaw_of(*self)) return reject(flaw);
+    if (self->kind == Kind::ranking) {
+        const auto needed = "libcublasLt.so." + std::to_string(cudnnGetCudartVersion() / 1000);
+        if (!dlopen(needed.c_str(), RTLD_LAZY)) reject("cannot load " + needed), std::abort();
+    }
     if (self->kind == Kind::plan) {
         const Descriptor& engine = (*self)[plan_config][config_engine];
         if (engine.integer(engine_index) == unbuildable) return not_supported;

@@ -15,6 +15,8 @@ long setting(const char* name, long otherwise) {
     return text ? std::atol(text) : otherwise;
 }
 
+int architecture(int device) { return device == 0 ? setting("CUDA_DOUBLE_FIRST_ARCH", 80) : 80; }
+
 void note(const std::string& line) {
     const char* path = std::getenv("CUDA_DOUBLE_LOG");
     if (FILE* file = path ? std::fopen(path, "a") : nullptr) {
@@ -45,10 +47,10 @@ Status answer(int device, T* result, T value) {
 bool has_peer_access() { return setting("CUDA_DOUBLE_PEER_ACCESS", 1); }
 
 // By `CUdevice_attribute`; negative if the double does not know it.
-int attribute_value(int attribute) {
+int attribute_value(int attribute, int device) {
     switch (attribute) {
-        case 75: return 8;  // compute capability, major
-        case 76: return 0;  // and minor
+        case 75: return architecture(device) / 10;  // compute capability, major
+        case 76: return architecture(device) % 10;  // and minor
         default: return -1;
     }
 }
@@ -83,6 +85,7 @@ Status cuInit(unsigned flags) {
     if (flags != 0) return invalid_value;
     const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
     if (visible && !*visible) return no_device;
+    if (!setting("CUDA_DOUBLE_DRIVER", 1)) return not_initialized;
     if (!initialized) catch_kernel_traps();
     initialized = true;
     return success;
@@ -108,7 +111,7 @@ Status cuDeviceGetName(char* name, int capacity, int device) {
 }
 
 Status cuDeviceGetAttribute(int* value, int attribute, int device) {
-    const int known = attribute_value(attribute);
+    const int known = attribute_value(attribute, device);
     if (known < 0) return refuse(invalid_value, "unknown attribute " + std::to_string(attribute));
     return answer(device, value, known);
 }

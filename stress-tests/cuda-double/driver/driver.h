@@ -65,6 +65,9 @@ extern thread_local Context* current;
 // A number from the environment.
 long setting(const char* name, long otherwise);
 
+// The compute capability, such as 80.
+int architecture(int device);
+
 // Adds a line to the file that CUDA_DOUBLE_LOG names, if any.
 void note(const std::string& line);
 

@@ -9,7 +9,7 @@ use cantus::ErrorKind;
 use cantus::prelude::*;
 
 use crate::oracle::{check, cpu, whole};
-use crate::process::{on_changed_double, on_double, skip, stderr_of_repeat};
+use crate::process::{on_changed_double, on_double, skip, stderr_of_repeat, warns_once};
 
 type Damage = fn(&Path);
 
@@ -53,9 +53,14 @@ fn damaged(library: &str, file: &str, damages: &[(&str, Damage, &str)], body: fn
             for part in [stem, symptom, "install"] {
                 assert!(complaint.contains(part), "{complaint} lacks {part}");
             }
-            body(&complaint);
+            // Only a library that is wholly absent may be so by choice.
+            if step == "missing" && !stem.contains('_') && library != "NVRTC" {
+                stderr_of_repeat().map_or_else(|| body(&complaint), |said| assert_eq!(said, ""));
+            } else {
+                warns_once(&[&complaint], || body(&complaint));
+            }
         };
-        on_changed_double(step, |root| damage(&root.join("lib").join(file)), checks);
+        on_changed_double(step, &[], |root| damage(&root.join("lib").join(file)), checks);
     }
 }
 
@@ -64,6 +69,13 @@ fn has_no_gpu(complaint: &str) {
     assert_eq!(error.kind(), ErrorKind::Device);
     assert!(error.to_string().contains(complaint), "{error} lacks {complaint}");
     assert_eq!(Device::best(), cpu());
+    assert_eq!(Device::gpus(), []);
+}
+
+/// What `gpu_libraries` says of `library`.
+fn listed(library: &str) -> Vec<Result<String, String>> {
+    let all = cantus::gpu_libraries().into_iter().filter(|(name, _)| *name == library);
+    all.map(|(_, found)| found.map_err(|error| error.to_string())).collect()
 }
 
 fn computes(_: &str) {
@@ -110,6 +122,77 @@ fn an_old_driver_leaves_the_cpu() {
 }
 
 #[test]
+fn a_driver_that_does_not_start_leaves_the_cpu_with_a_warning() {
+    on_double(&[("CUDA_DOUBLE_DRIVER", "0")], || {
+        warns_once(&["no GPU is used", "cuInit"], || has_no_gpu("cuInit"));
+        assert!(listed("driver")[0].as_ref().unwrap_err().contains("cuInit"));
+    });
+}
+
+#[test]
+fn gpus_that_are_hidden_are_not_missed() {
+    on_double(&[("CUDA_VISIBLE_DEVICES", "")], || match stderr_of_repeat() {
+        Some(stderr) => assert_eq!(stderr, ""),
+        None => assert_eq!((Device::best(), Device::cuda_count()), (cpu(), 0)),
+    });
+}
+
+fn does_not_start(library: &str, setting: &str) {
+    on_double(&[(setting, "0")], || {
+        warns_once(&[library, "does not start"], || {
+            assert_eq!(Device::gpus().len(), 2);
+            computes("");
+            assert!(listed(library)[0].as_ref().unwrap_err().contains("does not start"));
+        });
+    });
+}
+
+#[test]
+fn a_cublas_that_does_not_start_is_named() {
+    does_not_start("cuBLAS", "CUDA_DOUBLE_CUBLAS");
+}
+
+#[test]
+fn a_cudnn_that_does_not_start_is_named() {
+    does_not_start("cuDNN", "CUDA_DOUBLE_CUDNN");
+}
+
+#[test]
+fn a_cudnn_without_its_own_cublaslt_is_done_without() {
+    on_double(&[("CUDA_DOUBLE_CUDNN_CUDA", "12080")], || {
+        let Some(complaint) = complaint("cuDNN", "libcublasLt.so.12") else { return };
+        warns_once(&[&complaint, "needs libcublasLt.so.12", "nvidia-cublas-cu12"], || computes(""));
+    });
+}
+
+#[test]
+fn each_gpu_gets_the_compiler_that_serves_it() {
+    let volta = [("CUDA_DOUBLE_FIRST_ARCH", "70")];
+    let install = |root: &Path| {
+        fs::rename(root.join("lib/spare-libnvrtc.so.12"), root.join("lib/libnvrtc.so.12")).unwrap();
+    };
+    on_changed_double("both", &volta, install, || {
+        computes("");
+        let [newer, older] = &listed("NVRTC")[..] else { panic!("{:?}", listed("NVRTC")) };
+        assert!(newer.as_ref().unwrap().contains("libnvrtc.so.13"));
+        assert!(older.as_ref().unwrap().contains("libnvrtc.so.12"));
+    });
+    on_changed_double(
+        "only the newer",
+        &volta,
+        |_| (),
+        || {
+            if listed("NVRTC")[1].is_ok() {
+                return skip("this machine has its own NVRTC 12");
+            }
+            warns_once(&["cuda:0 is not used", "pip install nvidia-cuda-nvrtc-cu12"], || {
+                assert_eq!(Device::best().to_string(), "cuda:1");
+            });
+        },
+    );
+}
+
+#[test]
 fn cudnn_is_found_among_the_wheels_of_an_environment() {
     let wheel = "lib/python3.12/site-packages/nvidia/cudnn/lib";
     let install = |root: &Path| {
@@ -120,7 +203,7 @@ fn cudnn_is_found_among_the_wheels_of_an_environment() {
             }
         }
     };
-    on_changed_double("wheel", install, || {
+    on_changed_double("wheel", &[], install, || {
         let (_, found) = cantus::gpu_libraries().into_iter().find(|x| x.0 == "cuDNN").unwrap();
         let place = root().join(wheel).join("libcudnn.so.9");
         assert_eq!(found.unwrap(), format!("{} (CUDA 13.0), version 9.19", place.display()));
@@ -133,6 +216,7 @@ fn a_cache_that_cannot_be_written_is_done_without() {
     // Permissions would not stop the superuser.
     on_changed_double(
         "file",
+        &[],
         |root| fs::write(root.join("cache"), "a file").unwrap(),
         || computes(""),
     );
@@ -143,6 +227,7 @@ fn a_corrupt_cache_is_replaced() {
     let kernels = || fs::read_dir(root().join("cache/kernels")).unwrap().map(|x| x.unwrap().path());
     on_changed_double(
         "corrupt",
+        &[],
         |_| (),
         || {
             // A process reads each file once at most, so the two runs need their own.

@@ -83,9 +83,21 @@ pub fn stderr_of_repeat() -> Option<String> {
     Some(stderr)
 }
 
+/// Runs `body` in a process of its own, which must print one warning, with all of `words`.
+pub fn warns_once(words: &[&str], body: impl FnOnce()) {
+    let Some(stderr) = stderr_of_repeat() else { return body() };
+    assert_eq!(stderr.matches("cantus: warning").count(), 1, "{stderr}");
+    assert!(words.iter().all(|words| stderr.contains(words)), "{stderr} lacks one of {words:?}");
+}
+
 /// Runs `body` on a copy of the double's libraries, in a folder that `change` has worked on. The
 /// cache of kernels is `cache` there. Each call in a test has a new process, and its own `step`.
-pub fn on_changed_double(step: &str, change: impl FnOnce(&Path), body: impl FnOnce()) {
+pub fn on_changed_double(
+    step: &str,
+    settings: Settings<'_>,
+    change: impl FnOnce(&Path),
+    body: impl FnOnce(),
+) {
     if let Ok(current) = env::var("CANTUS_TEST_STEP") {
         if current == step {
             on_this_machine(&[], body);
@@ -107,7 +119,7 @@ pub fn on_changed_double(step: &str, change: impl FnOnce(&Path), body: impl FnOn
     let mut command = Command::new(env::current_exe().unwrap());
     command.env("CANTUS_TEST_STEP", step).env("LD_LIBRARY_PATH", libraries).env("CUDA_HOME", &root);
     command.env_remove("VIRTUAL_ENV").env_remove("CONDA_PREFIX").env_remove("CUDA_PATH");
-    rerun(command.env("CANTUS_CACHE_DIR", root.join("cache")));
+    rerun(command.env("CANTUS_CACHE_DIR", root.join("cache")).envs(settings.iter().copied()));
     fs::remove_dir_all(root).unwrap();
 }
 

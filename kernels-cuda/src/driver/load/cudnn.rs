@@ -1,49 +1,34 @@
 //! Finding cuDNN 9, and its entry points.
 //!
-//! `libcudnn` only forwards calls to its sub-libraries, and may end the process if one is missing. So
-//! those are opened before any call. Statuses are plain integers, since each release adds some.
+//! `libcudnn` only forwards calls to its sub-libraries, and may end the process if one is missing, or
+//! if cuBLASLt is. So those are opened first. Statuses are plain integers, since each release adds some.
 
 use std::ffi::{c_char, c_void};
 use std::fmt;
-use std::path::Path;
-use std::sync::LazyLock;
 
-use cantus_runtime::{Error, Result, ensure, error};
 use cudarc::cudnn::sys::{
     cudnnBackendAttributeName_t as Name, cudnnBackendAttributeType_t as Type,
     cudnnBackendDescriptorType_t as Kind,
 };
-use libloading::Library;
 
-use super::{Found, MAJORS, Wanted, find, majors, preload};
+use super::release::ByRelease;
+use super::search::load;
+use super::{Missing, Release, Wanted, cublas, entry_points};
 
 const LIBRARY: &str = "libcudnn.so.9";
 /// The sub-libraries behind the graph API, each after those that it links to.
 const PARTS: [&str; 4] = ["graph", "engines_precompiled", "engines_runtime_compiled", "heuristic"];
 /// Some engines also open these, by name.
 const OTHER_PARTS: [&str; 2] = ["ops", "cnn"];
+/// Where cuDNN's own search finds cuBLASLt, from its folder.
+const NEIGHBOURS: [&str; 3] = [".", "../../cublas/lib", "../../cu13/lib"];
 
 /// A handle or a descriptor.
 pub type Raw = *mut c_void;
 
-macro_rules! entry_points {
-    ($($field:ident = $symbol:literal ($($argument:ty),*) -> $result:ty;)*) => {
-        /// A verified cuDNN.
-        pub struct Api {
-            found: Found,
-            $(pub $field: unsafe extern "C" fn($($argument),*) -> $result,)*
-        }
-
-        const SYMBOLS: &[&str] = &[$($symbol),*];
-
-        fn bind(library: &'static Library, found: Found) -> Result<Api, libloading::Error> {
-            // SAFETY: the signatures are those of `cudnn_graph.h`, and the library is never closed.
-            unsafe { Ok(Api { found, $($field: *library.get($symbol)?,)* }) }
-        }
-    };
-}
-
 entry_points! {
+    /// A verified cuDNN.
+    Api:
     version = "cudnnGetVersion"() -> usize;
     cuda_version = "cudnnGetCudartVersion"() -> usize;
     last_error = "cudnnGetLastErrorString"(*mut c_char, usize) -> ();
@@ -65,48 +50,42 @@ impl fmt::Display for Api {
     }
 }
 
-/// cuDNN.
-pub fn api() -> Result<&'static Api> {
-    static FOUND: LazyLock<Result<Api>> = LazyLock::new(find_api);
-    FOUND.as_ref().map_err(Error::clone)
+/// cuDNN, if it serves GPUs of this release.
+pub fn api(release: Release) -> Result<&'static Api, Missing> {
+    static FOUND: ByRelease<Api> = ByRelease::new();
+    FOUND.get(release, find)
 }
 
-fn find_api() -> Result<Api> {
-    let major = majors().next().unwrap_or(MAJORS[0]);
+fn find(release: Release) -> Result<Api, Missing> {
+    let major = release.major();
     let advice = format!(
         "run `pip install 'nvidia-cudnn-cu{major}==9.*'` in an active virtualenv or `conda install \
          cudnn=9 cuda-version={major}`"
     );
-    let path = find(&Wanted {
-        title: "cuDNN 9 (libcudnn)",
-        files: vec![vec![LIBRARY.to_owned()]],
-        advice: advice.clone(),
-        symbols: SYMBOLS,
-        is_present: || preload(Path::new(LIBRARY)).is_ok(),
-        // SAFETY: the library is loaded already, so no code of it runs.
-        open: || Box::leak(Box::new(unsafe { Library::new(LIBRARY) }.expect("it is present"))),
-    })?;
+    let wanted = Wanted { title: "cuDNN 9 (libcudnn)", advice };
+    let mut api = Api::bind(&wanted.open(LIBRARY, &[])?)?;
+    let path = api.found.path.clone();
+    let beside = |name: &str| path.as_ref().map(|path| path.with_file_name(name));
     let open_part = |part: &str| {
         let file = format!("libcudnn_{part}.so.9");
-        let beside = path.as_ref().map(|path| path.with_file_name(&file));
-        preload(&beside.filter(|path| path.exists()).unwrap_or(file.into()))
+        load(&beside(&file).filter(|path| path.exists()).unwrap_or(file.into())).map(drop)
     };
     PARTS.into_iter().try_for_each(open_part).map_err(|reason| {
-        error!(Device, "a part of cuDNN cannot be loaded ({reason}); {advice}")
+        wanted.unusable(format_args!("has a part that cannot be loaded ({reason})"))
     })?;
     OTHER_PARTS.into_iter().for_each(|part| drop(open_part(part)));
-    // SAFETY: as above.
-    let library = unsafe { Library::new(LIBRARY) }.map(|library| &*Box::leak(Box::new(library)));
-    let api = library.and_then(|library| bind(library, Found { path, version: None }));
-    let mut api = api.map_err(|reason| error!(Device, "cuDNN is unusable ({reason}); {advice}"))?;
     // SAFETY: it has no arguments, and needs no GPU.
     let cuda = unsafe { (api.cuda_version)() } as u32;
-    api.found.version = Some((cuda / 1000, cuda % 1000 / 10));
-    ensure!(
-        majors().any(|usable| usable == cuda / 1000),
-        Device,
-        "cuDNN at {} is older than CUDA 12 or newer than the driver; {advice}",
-        api.found
-    );
+    let major = cuda / 1000;
+    api.found.version = Some((major, cuda % 1000 / 10));
+    if !release.accepts(major) {
+        return Err(wanted.unsuited(&api.found, release));
+    }
+    let file = format!("libcublasLt.so.{major}");
+    let neighbours = Vec::from_iter(NEIGHBOURS.into_iter().filter_map(beside));
+    let needed = Wanted { title: "cuBLASLt", advice: cublas::advice(major) };
+    needed.open(&file, &neighbours).map_err(|missing| {
+        Missing::unusable(missing.error.prefixed(&format!("cuDNN at {} needs {file}: ", api.found)))
+    })?;
     Ok(api)
 }
