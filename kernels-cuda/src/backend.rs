@@ -1,5 +1,5 @@
 //! The door through which the runtime reaches a GPU. It lives on the actor's thread, where the
-//! context is current, and waits for the GPU only to try cuDNN out, to forget its plans, or after the
+//! context is current, and waits for the GPU only to try cuDNN or a link out, to forget plans, or after the
 //! driver has failed.
 
 use std::collections::hash_map::Entry;
@@ -18,6 +18,7 @@ use crate::cudnn::Cudnn;
 use crate::driver::Function;
 use crate::inventory::optional;
 use crate::launcher::{Launch, Launcher, Problem, Product, entry_point};
+use crate::link::Link;
 use crate::open::{self, Gpu, with_room};
 use crate::streams::{Status, Streams};
 use crate::{compiler, kernels};
@@ -144,7 +145,9 @@ impl Backend for Cuda {
         let own = &self.gpu.context;
         if let Entry::Vacant(entry) = self.peers.entry(peer) {
             let gpu = open::gpu_of(peer).ok_or_else(|| error!(Device, "{peer} is not a GPU"))?;
-            own.link(&gpu.context);
+            if let Link::Broken(cause) = Link::between(*own, gpu.context)? {
+                return Err(cause);
+            }
             entry.insert(gpu);
         }
         let (from, bytes) = extent(source);

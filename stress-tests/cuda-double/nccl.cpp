@@ -153,6 +153,7 @@ Fault run(const std::vector<Call>& calls, long number) {
             source.erase(0, signature.size());
         }
     }
+    if (is_dropped(calls[0].bytes(), setting("CUDA_DOUBLE_PEER_ACCESS", 1))) return {};
     for (const Call& call : calls) {
         result(call, sources).copy(reinterpret_cast<char*>(call.to), call.received());
     }

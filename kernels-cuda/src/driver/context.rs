@@ -116,17 +116,21 @@ impl Context {
         result
     }
 
-    /// Lets copies from `peer` go straight between the GPUs, where the hardware can. Otherwise, and
-    /// if this fails, the driver takes them through the host.
-    pub fn link(&self, peer: &Self) {
+    /// Lets copies to and from another GPU go straight there, where the driver offers that. Otherwise,
+    /// and if this fails, the driver takes them through the host.
+    pub fn enable_peer_access(&self, peer: &Self) {
         let mut possible = 0;
         // SAFETY: both contexts are alive, and the query writes one integer.
-        let _ = self.enter(|| unsafe {
-            if self.device != peer.device {
-                call!(cuDeviceCanAccessPeer(&mut possible, self.device, peer.device))?;
-            }
+        let _ = self.enter_heavily(|| unsafe {
+            call!(cuDeviceCanAccessPeer(&mut possible, self.device, peer.device))?;
             if possible == 0 { Ok(()) } else { call!(cuCtxEnablePeerAccess(peer.raw, 0)) }
         });
+    }
+
+    /// Undoes that, if it was done.
+    pub fn disable_peer_access(&self, peer: &Self) {
+        // SAFETY: both contexts are alive.
+        let _ = self.enter_heavily(|| unsafe { call!(cuCtxDisablePeerAccess(peer.raw)) });
     }
 
     /// [`enter`](Self::enter), for a call that may wait for running kernels while it keeps other threads

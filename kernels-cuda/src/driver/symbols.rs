@@ -19,6 +19,7 @@ pub const DRIVER: &[&str] = &[
     "cuCtxSetCurrent",
     "cuCtxSynchronize",
     "cuCtxEnablePeerAccess",
+    "cuCtxDisablePeerAccess",
     "cuMemAlloc_v2",
     "cuMemFree_v2",
     "cuMemHostAlloc",

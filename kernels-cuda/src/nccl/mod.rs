@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 
 use crate::driver::Context;
 use crate::inventory::unless_missing;
+use crate::link::Link;
 use crate::open::gpu_of;
 use clique::Clique;
 pub use library::library;
@@ -46,7 +47,9 @@ impl Provider for Groups {
         }
         let nccl = installed()?;
         let start = || {
-            let group = start(timeout().min(LOCAL_START), move || Clique::local(nccl, &contexts));
+            let group = check_links(&contexts).and_then(|()| {
+                start(timeout().min(LOCAL_START), move || Clique::local(nccl, &contexts))
+            });
             let warn = |cause: &Error| {
                 eprintln!("cantus: warning: {devices:?} will use plain copies, not NCCL: {cause}");
             };
@@ -82,6 +85,18 @@ impl Provider for Groups {
         // A rank that fails at once waits for the others to give up, and must not time out first.
         start(timeout() / 4, move || Clique::across(nccl, context, place, UniqueId(id)))
     }
+}
+
+/// NCCL uses peer access wherever the driver offers it.
+fn check_links(contexts: &[Context]) -> Result<()> {
+    for (at, &a) in contexts.iter().enumerate() {
+        for &b in &contexts[..at] {
+            if let Link::ThroughHost(cause) | Link::Broken(cause) = Link::between(a, b)? {
+                return Err(cause);
+            }
+        }
+    }
+    Ok(())
 }
 
 fn start(

@@ -17,6 +17,10 @@ long setting(const char* name, long otherwise) {
 
 int architecture(int device) { return device == 0 ? setting("CUDA_DOUBLE_FIRST_ARCH", 80) : 80; }
 
+bool is_dropped(size_t bytes, bool by_peer_access) {
+    return bytes >= 64 << 10 && setting("CUDA_DOUBLE_LOSSY_LINK", 0) >= (by_peer_access ? 1 : 2);
+}
+
 void note(const std::string& line) {
     const char* path = std::getenv("CUDA_DOUBLE_LOG");
     if (FILE* file = path ? std::fopen(path, "a") : nullptr) {
@@ -71,6 +75,7 @@ const char* error_text(Status status) {
         case not_found: return "named symbol not found";
         case illegal_address: return "an illegal memory access was encountered";
         case peer_access_already_enabled: return "peer access is already enabled";
+        case peer_access_not_enabled: return "peer access has not been enabled";
         case launch_failed: return "unspecified launch failure";
     }
     return nullptr;
@@ -147,6 +152,14 @@ Status cuCtxEnablePeerAccess(Context* peer, unsigned flags) {
         if (peer == current || !has_peer_access()) return peer_access_unsupported;
         if (current->reaches_peer) return peer_access_already_enabled;
         current->reaches_peer = true;
+        return success;
+    });
+}
+
+Status cuCtxDisablePeerAccess(Context* peer) {
+    return in_context([&] {
+        if (peer == current || !current->reaches_peer) return peer_access_not_enabled;
+        current->reaches_peer = false;
         return success;
     });
 }

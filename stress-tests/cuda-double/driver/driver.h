@@ -30,6 +30,7 @@ enum Status {
     not_ready = 600,
     illegal_address = 700,
     peer_access_already_enabled = 704,
+    peer_access_not_enabled = 705,
     launch_failed = 719,
 };
 
@@ -67,6 +68,9 @@ long setting(const char* name, long otherwise);
 
 // The compute capability, such as 80.
 int architecture(int device);
+
+// Whether a transfer of this size between the devices is lost, as behind an IOMMU.
+bool is_dropped(size_t bytes, bool by_peer_access);
 
 // Adds a line to the file that CUDA_DOUBLE_LOG names, if any.
 void note(const std::string& line);

@@ -193,6 +193,8 @@ Status cuMemcpyPeerAsync(Address to, Context* to_context, Address from, Context*
         if (!is_on_device(to_context, to, bytes) || !is_on_device(from_context, from, bytes)) {
             return refuse_range();
         }
+        const bool is_direct = to_context->reaches_peer || from_context->reaches_peer;
+        if (to_context != from_context && is_dropped(bytes, is_direct)) return success;
         return enqueue_copy(to, from, bytes, stream);
     });
 }

@@ -157,6 +157,14 @@ fn falls_back(setting: (&str, &str), checks: usize) {
 }
 
 #[test]
+fn nccl_is_not_given_a_link_that_loses_data() {
+    logged(&[("CUDA_DOUBLE_LOSSY_LINK", "1")], |gpus, calls| {
+        check_against_cpu(&gpus, DType::F32, 11_003);
+        assert!(calls().is_empty());
+    });
+}
+
+#[test]
 fn plain_copies_serve_when_nccl_is_turned_off() {
     falls_back(("CANTUS_NCCL", "0"), 0);
 }

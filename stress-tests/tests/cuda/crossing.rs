@@ -8,7 +8,7 @@ use futures_executor::block_on;
 
 use crate::gate::gate;
 use crate::oracle::{Mlp, assert_close, cpu, normal, whole};
-use crate::process::{on_gpu, on_gpu_with, on_two_gpus};
+use crate::process::{on_double, on_gpu, on_gpu_with, on_two_gpus, warns_once};
 
 /// Passes tensors around a ring of devices without waiting, each dropped as soon as it has been sent,
 /// so that its buffer is reused while the copy may still be queued.
@@ -89,6 +89,26 @@ fn two_gpus_work_together() {
 #[test]
 fn gpus_need_no_peer_access() {
     on_two_gpus(&[("CUDA_DOUBLE_PEER_ACCESS", "0")], |first, second| relay(&[first, second]));
+}
+
+#[test]
+fn a_link_that_loses_data_is_bypassed() {
+    on_double(&[("CUDA_DOUBLE_LOSSY_LINK", "1")], || {
+        let [first, second] = [0, 1].map(|index| Device::cuda(index).unwrap());
+        warns_once(&["through the host", "GPUs 0 and 1 lose data"], || relay(&[&first, &second]));
+    });
+}
+
+#[test]
+fn gpus_that_lose_data_on_every_route_refuse_to_copy() {
+    on_double(&[("CUDA_DOUBLE_LOSSY_LINK", "2")], || {
+        let [first, second] = [0, 1].map(|index| Device::cuda(index).unwrap());
+        for (from, to) in [(&first, &second), (&second, &first)] {
+            let error = Tensor::ones(70_000, from).to(to).wait().unwrap_err();
+            assert!(error.to_string().contains("GPUs 0 and 1 lose data"), "{error}");
+        }
+        relay(&[&first, &cpu(), &second, &cpu()]);
+    });
 }
 
 #[test]
