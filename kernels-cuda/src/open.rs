@@ -28,12 +28,17 @@ pub fn gpu_of(device: Device) -> Option<Arc<Gpu>> {
     GPUS.get(&device).map(|gpu| gpu.clone())
 }
 
+/// Gives the driver what the pools of all GPUs have cached.
+pub fn release_caches() {
+    let devices: Vec<Device> = GPUS.iter().map(|entry| *entry.key()).collect();
+    devices.iter().for_each(|device| device.allocator().release_cache());
+}
+
 /// Runs `attempt`, which needs GPU memory from outside the pools, whose caches may hold all of it.
 pub fn with_room<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     match attempt() {
         Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-            let devices: Vec<Device> = GPUS.iter().map(|entry| *entry.key()).collect();
-            devices.iter().for_each(|device| device.allocator().release_cache());
+            release_caches();
             attempt()
         }
         result => result,

@@ -76,7 +76,7 @@ impl Watcher {
     pub fn poll(&self) {
         while let Some(mark) = self.0.oldest()
             && mark.is_light
-            && mark.event.as_ref().is_ok_and(Event::is_reached)
+            && mark.event.as_ref().is_ok_and(|event| event.query().unwrap_or(false))
             && let Some(state) = self.0.state.try_lock()
         {
             self.0.retire(&mark, &state);

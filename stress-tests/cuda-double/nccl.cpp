@@ -2,6 +2,9 @@
 // does not call, or calls with other arguments or at another time, and two communicators at work on
 // one GPU.
 //
+// Communicators must be non-blocking. A call takes effect only at the second poll after it, and a
+// collective runs at a later one.
+//
 // Members in other processes are reached through files, so nothing here opens a socket.
 
 #include <unistd.h>
@@ -12,7 +15,9 @@
 #include <filesystem>
 #include <fstream>
 #include <memory>
+#include <set>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "driver/driver.h"
@@ -22,29 +27,44 @@ namespace cuda_double {
 struct Event;
 
 extern "C" {
-Status cuDevicePrimaryCtxRetain(Context**, int);
+Status cuMemAlloc_v2(Address*, size_t);
 Status cuEventCreate(Event**, unsigned);
 Status cuEventRecord(Event*, Stream*);
 Status cuStreamWaitEvent(Stream*, Event*, unsigned);
 }
 
 // The values of `ncclResult_t` and `ncclDataType_t`.
-enum class Nccl { success = 0, system_error = 2, invalid_argument = 4, invalid_usage = 5 };
+enum class Nccl {
+    success = 0, cuda_error = 1, system_error = 2, invalid_argument = 4, invalid_usage = 5,
+    remote_error = 6, in_progress = 7
+};
 enum class Number { u8 = 1, i64 = 4, f32 = 7, f64 = 8 };
 // The values of NCCL_DOUBLE_FAULT.
-enum Misdeed {
-    none, fails_to_start, sums_wrongly, hangs_at_start, hangs_after_its_check, hangs_always
-};
+enum Misdeed { none, fails_to_start, sums_wrongly, hangs_at_start, hangs, loses_a_link };
 
 struct UniqueId {
     char folder[128];
+};
+
+struct Config {
+    size_t size;
+    unsigned magic, version;
+    int blocking;
 };
 
 struct Clique {
     int size;
     // Empty if all members are in this process.
     std::string folder;
-    long calls;
+    long calls = 0;
+    Nccl state = Nccl::success;
+    // The call in progress, and how often it has been polled for.
+    std::function<Nccl()> pending = nullptr;
+    int polls = 0;
+    // Those of the last collective, unless it is stalled.
+    std::vector<Stream*> streams = {};
+    // The names and types that have buffers.
+    std::set<std::pair<std::string, Number>> connected = {};
 };
 
 struct Comm {
@@ -78,6 +98,8 @@ struct Call {
 
 thread_local int depth = 0;
 thread_local std::vector<Call> grouped;
+thread_local std::vector<Comm*> starting;
+int live_comms = 0;
 // For each GPU, the group whose collectives have not run yet, and how many those are.
 std::pair<const Clique*, int> busy[device_count];
 
@@ -88,7 +110,22 @@ Nccl misuse(const std::string& why) {
 
 bool commits(Misdeed misdeed) { return setting("NCCL_DOUBLE_FAULT", none) == misdeed; }
 
-void hang() { std::this_thread::sleep_for(std::chrono::hours(1)); }
+void log(const std::string& line) {
+    if (const char* path = std::getenv("NCCL_DOUBLE_LOG")) {
+        std::ofstream(path, std::ios::app) << line + "\n";
+    }
+}
+
+// The real one's threads would go on using memory that the driver has freed.
+void audit_exit() {
+    if (live_comms) misuse("a communicator has outlived CUDA"), _exit(70);
+}
+
+Nccl defer(Clique& clique, std::function<Nccl()> call) {
+    if (clique.state != Nccl::success) return misuse("a communicator is busy, or has failed");
+    clique.pending = std::move(call), clique.polls = 0;
+    return clique.state = Nccl::in_progress;
+}
 
 // What each process has brought, or nothing if one does not come.
 std::vector<Bytes> meet(const Clique& clique, int rank, long call, const Bytes& own) {
@@ -176,7 +213,6 @@ Nccl launch(std::vector<Call> calls) {
     if (calls.size() != (clique.folder.empty() ? size_t(clique.size) : 1)) {
         return misuse("a group must hold one call for each member in this process");
     }
-    if (commits(hangs_always) || (commits(hangs_after_its_check) && clique.calls > 0)) hang();
     long number;
     {
         std::lock_guard guard(lock);
@@ -193,17 +229,58 @@ Nccl launch(std::vector<Call> calls) {
         }
         number = ++clique.calls;
     }
-    if (const char* log = std::getenv("NCCL_DOUBLE_LOG")) {
-        std::ofstream(log, std::ios::app) << calls[0].signature() + "\n";
-    }
+    log(calls[0].signature());
     Context* const before = current;
+    if (clique.connected.emplace(calls[0].name, calls[0].type).second) {
+        for (const Call& call : calls) {
+            Address buffer;
+            current = call.comm->context;
+            const size_t bytes = setting("NCCL_DOUBLE_BUFFER_MB", 1) << 20;
+            if (cuMemAlloc_v2(&buffer, bytes)) return current = before, Nccl::cuda_error;
+        }
+    }
+    clique.streams.clear();
+    if ((commits(hangs) || commits(loses_a_link)) && number > setting("NCCL_DOUBLE_SOUND_CALLS", 0)) {
+        std::lock_guard guard(lock);
+        for (const Call& call : calls) stall(call.stream, &call.comm->aborted);
+        current = before;
+        return Nccl::success;
+    }
     bool queued = true;
     for (const Call& call : calls) queued &= follow(calls[0], call);
     const auto work = [=] { return run(calls, number); };
     queued &= !in_context([&] { return enqueue(calls[0].stream, work); });
     for (const Call& call : calls) queued &= follow(call, calls[0]);
+    for (const Call& call : calls) clique.streams.push_back(call.stream);
     current = before;
     return queued ? Nccl::success : misuse("a stream is not of its communicator's GPU");
+}
+
+Nccl start(const std::vector<Comm*>& comms) {
+    Clique& clique = *comms[0]->clique;
+    if (commits(hangs_at_start)) return Nccl::in_progress;
+    std::vector<Bytes> gpus;
+    for (const Comm* comm : comms) gpus.push_back(std::to_string(comm->context->ordinal));
+    if (comms.size() == size_t(clique.size)) {
+        std::filesystem::remove(std::exchange(clique.folder, ""));
+    } else {
+        gpus = meet(clique, comms[0]->rank, 0, Bytes(gpus[0]));
+    }
+    if (gpus.empty() || commits(fails_to_start)) return Nccl::system_error;
+    std::sort(gpus.begin(), gpus.end());
+    const bool repeats = std::adjacent_find(gpus.begin(), gpus.end()) != gpus.end();
+    return repeats ? misuse("a GPU repeats") : Nccl::success;
+}
+
+Nccl end_group() {
+    if (depth > 0) return Nccl::success;
+    if (const auto comms = std::exchange(starting, {}); !comms.empty()) {
+        return defer(*comms[0]->clique, [=] { return start(comms); });
+    }
+    if (const auto calls = std::exchange(grouped, {}); !calls.empty()) {
+        return defer(*calls[0].comm->clique, [=] { return launch(calls); });
+    }
+    return Nccl::success;
 }
 
 Nccl issue(Call call, int operation = 0) {
@@ -213,9 +290,8 @@ Nccl issue(Call call, int operation = 0) {
     if (!known || operation != 0 || call.root < 0 || call.root >= call.comm->clique->size) {
         return Nccl::invalid_argument;
     }
-    if (depth == 0) return launch({call});
     grouped.push_back(call);
-    return Nccl::success;
+    return end_group();
 }
 
 }  // namespace
@@ -233,50 +309,48 @@ Nccl ncclGetUniqueId(UniqueId* id) {
     return mkdtemp(id->folder) ? Nccl::success : Nccl::system_error;
 }
 
-Nccl ncclCommInitAll(Comm** comms, int count, const int* ordinals) {
-    if (commits(fails_to_start)) return Nccl::system_error;
-    if (commits(hangs_at_start)) hang();
-    const auto clique = std::make_shared<Clique>(Clique{count, "", 0});
-    for (int rank = 0; rank < count; rank++) {
-        if (std::count(ordinals, ordinals + rank, ordinals[rank])) return misuse("a GPU repeats");
-        comms[rank] = new Comm{clique, rank, nullptr, false};
-        if (cuDevicePrimaryCtxRetain(&comms[rank]->context, ordinals[rank])) {
-            return Nccl::invalid_argument;
-        }
+Nccl ncclCommInitRankConfig(Comm** comm, int size, UniqueId id, int rank, const Config* config) {
+    if (!current) return misuse("no context is current");
+    if (config->magic != 0xcafebeef || config->size < sizeof(Config)) return Nccl::invalid_argument;
+    if (config->version < 21400 || config->blocking != 0) {
+        return misuse("a blocking communicator cannot be aborted safely");
     }
-    return Nccl::success;
+    [[maybe_unused]] static const int registered = std::atexit(audit_exit);
+    const auto clique = starting.empty() ? std::make_shared<Clique>(Clique{size, id.folder})
+                                         : starting[0]->clique;
+    starting.push_back(*comm = new Comm{clique, rank, current, false});
+    live_comms++;
+    return end_group();
 }
 
-Nccl ncclCommInitRank(Comm** comm, int size, UniqueId id, int rank) {
-    if (!current) return misuse("no context is current");
-    if (commits(hangs_at_start)) hang();
-    *comm = new Comm{std::make_shared<Clique>(Clique{size, id.folder, 0}), rank, current, false};
-    auto gpus = meet(*(*comm)->clique, rank, 0, std::to_string(current->ordinal));
-    if (gpus.empty() || commits(fails_to_start)) return Nccl::system_error;
-    std::sort(gpus.begin(), gpus.end());
-    const bool repeats = std::adjacent_find(gpus.begin(), gpus.end()) != gpus.end();
-    return repeats ? misuse("a GPU repeats") : Nccl::success;
+Nccl ncclCommGetAsyncError(Comm* comm, Nccl* state) {
+    if (comm->aborted) return misuse("a communicator was used after its abort");
+    Clique& clique = *comm->clique;
+    if (clique.pending) {
+        if (++clique.polls > 1) clique.state = std::exchange(clique.pending, nullptr)();
+    } else if (++clique.polls > 4) {
+        std::lock_guard guard(lock);
+        for (Stream* stream : clique.streams) finish(stream);
+        const bool is_stalled = clique.calls > 0 && clique.streams.empty();
+        if (is_stalled && commits(loses_a_link)) clique.state = Nccl::remote_error;
+    }
+    return *state = clique.state, Nccl::success;
 }
 
 Nccl ncclCommAbort(Comm* comm) {
     std::lock_guard guard(lock);
     if (comm->aborted) return misuse("a communicator was aborted twice");
     comm->aborted = true;
-    if (const char* log = std::getenv("NCCL_DOUBLE_LOG"); log && commits(hangs_always)) {
-        std::ofstream(std::string(log) + ".aborted");
-    }
+    // A collective that it has queued is void.
+    busy[comm->context->ordinal] = {};
+    live_comms--;
+    log("abort");
     return Nccl::success;
 }
 
 Nccl ncclGroupStart() { return depth++, Nccl::success; }
 
-Nccl ncclGroupEnd() {
-    if (depth == 0) return misuse("no group is open");
-    if (--depth > 0 || grouped.empty()) return Nccl::success;
-    std::vector<Call> calls;
-    calls.swap(grouped);
-    return launch(calls);
-}
+Nccl ncclGroupEnd() { return depth == 0 ? misuse("no group is open") : (depth--, end_group()); }
 
 Nccl ncclAllReduce(Address from, Address to, size_t count, Number type, int operation, Comm* comm,
                    Stream* stream) {

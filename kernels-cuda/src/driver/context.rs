@@ -142,6 +142,14 @@ impl Context {
         self.enter(body)
     }
 
+    /// The bytes that no process holds.
+    pub fn free_memory(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: it writes two sizes.
+        self.enter(|| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
+        Ok(free)
+    }
+
     /// A new block of device memory.
     pub fn allocate_device(&self, bytes: usize) -> Result<u64> {
         let mut address = 0;

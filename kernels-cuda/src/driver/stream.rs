@@ -141,10 +141,13 @@ impl Event {
         unsafe { call!(cuEventSynchronize(self.0)) }
     }
 
-    /// Whether the stream has got here without a fault. Never waits.
-    pub fn is_reached(&self) -> bool {
+    /// Whether the stream has got here. Never waits, and fails if the context is lost.
+    pub fn query(&self) -> Result<bool> {
         // SAFETY: the handle is alive.
-        unsafe { sys::cuEventQuery(self.0) == CUresult::CUDA_SUCCESS }
+        match unsafe { sys::cuEventQuery(self.0) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check("cuEventQuery", result).map(|()| true),
+        }
     }
 
     /// The time from `earlier` to this. Both are timed, and have been reached.

@@ -20,6 +20,7 @@ pub const DRIVER: &[&str] = &[
     "cuCtxSynchronize",
     "cuCtxEnablePeerAccess",
     "cuCtxDisablePeerAccess",
+    "cuMemGetInfo_v2",
     "cuMemAlloc_v2",
     "cuMemFree_v2",
     "cuMemHostAlloc",

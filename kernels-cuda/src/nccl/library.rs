@@ -14,6 +14,8 @@ const ADVICE: &str = "run `pip install nvidia-nccl-cu13` (or `-cu12`) in an acti
 
 /// `ncclSum`.
 pub const SUM: c_int = 0;
+/// `ncclInProgress`.
+pub const IN_PROGRESS: c_int = 7;
 
 /// An `ncclComm_t`.
 #[derive(Clone, Copy)]
@@ -25,6 +27,27 @@ pub struct Comm(pub usize);
 #[repr(C)]
 pub struct UniqueId(pub [u8; 128]);
 
+/// The start of an `ncclConfig_t`. NCCL gives what lies beyond `size` its defaults.
+#[repr(C)]
+pub struct Config {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: c_int,
+    /// In 2.14 this is padding, and later a setting.
+    unset: c_int,
+}
+
+impl Config {
+    pub const NON_BLOCKING: Self = Self {
+        size: size_of::<Self>(),
+        magic: 0xcafe_beef,
+        version: 21_400,
+        blocking: 0,
+        unset: c_int::MIN,
+    };
+}
+
 type Stream = *mut c_void;
 
 entry_points! {
@@ -33,8 +56,8 @@ entry_points! {
     version = "ncclGetVersion"(*mut c_int) -> c_int;
     error_string = "ncclGetErrorString"(c_int) -> *const c_char;
     unique_id = "ncclGetUniqueId"(*mut UniqueId) -> c_int;
-    init_all = "ncclCommInitAll"(*mut Comm, c_int, *const c_int) -> c_int;
-    init_rank = "ncclCommInitRank"(*mut Comm, c_int, UniqueId, c_int) -> c_int;
+    init_rank = "ncclCommInitRankConfig"(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> c_int;
+    state = "ncclCommGetAsyncError"(Comm, *mut c_int) -> c_int;
     abort = "ncclCommAbort"(Comm) -> c_int;
     group_start = "ncclGroupStart"() -> c_int;
     group_end = "ncclGroupEnd"() -> c_int;
@@ -66,9 +89,16 @@ impl fmt::Display for Nccl {
 }
 
 impl Nccl {
-    /// Turns the result of NCCL's attempt to do `what` into ours.
+    /// A name for a new group. A context is current.
+    pub fn new_id(&self) -> Result<UniqueId> {
+        let mut id = UniqueId([0; 128]);
+        // SAFETY: it writes one identifier.
+        self.check("start", unsafe { (self.unique_id)(&mut id) }).map(|()| id)
+    }
+
+    /// Turns the result of NCCL's attempt to do `what` into ours. To be in progress is no error.
     pub fn check(&self, what: &str, result: c_int) -> Result<()> {
-        if result == 0 {
+        if result == 0 || result == IN_PROGRESS {
             return Ok(());
         }
         // SAFETY: it returns a static C string for any number.

@@ -1,17 +1,17 @@
 //! Collectives between distinct GPUs, by NCCL.
-//!
-//! One thread makes all calls, and waits for each collective to end before it starts the next. So no two
-//! communicators ever compete for a GPU, which is how NCCL deadlocks.
 
 mod clique;
+mod deadline;
+mod group;
 mod library;
+mod trial;
 
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use cantus_runtime::collective::{Delegate, Exchange, Library, Place, Provider, timeout};
-use cantus_runtime::{Device, Error, Result, error, note_new_library};
+use cantus_runtime::collective::{Library, Place, Provider, timeout};
+use cantus_runtime::{Device, Error, Result, error};
 use parking_lot::Mutex;
 
 use crate::driver::Context;
@@ -19,13 +19,12 @@ use crate::inventory::unless_missing;
 use crate::link::Link;
 use crate::open::gpu_of;
 use clique::Clique;
+use group::{Group, THREAD};
 pub use library::library;
 use library::{Nccl, UniqueId};
 
 /// The GPUs of one machine start well within this, or never do.
 const LOCAL_START: Duration = Duration::from_secs(120);
-
-static THREAD: LazyLock<Delegate> = LazyLock::new(|| Delegate::start("NCCL"));
 
 /// NCCL, unless the GPUs must do without.
 fn installed() -> Option<&'static Nccl> {
@@ -47,9 +46,9 @@ impl Provider for Groups {
         }
         let nccl = installed()?;
         let start = || {
-            let group = check_links(&contexts).and_then(|()| {
-                start(timeout().min(LOCAL_START), move || Clique::local(nccl, &contexts))
-            });
+            let group = check_links(&contexts)
+                .and_then(|()| Clique::new(nccl, &contexts, 0, contexts.len()))
+                .and_then(|clique| Group::start(clique, None, timeout().min(LOCAL_START)));
             let warn = |cause: &Error| {
                 eprintln!("cantus: warning: {devices:?} will use plain copies, not NCCL: {cause}");
             };
@@ -60,17 +59,12 @@ impl Provider for Groups {
 
     fn ticket(&self, device: Device, place: Place) -> Option<Vec<u8>> {
         let (context, nccl) = (gpu_of(device)?.context, installed()?);
-        let make = move || {
-            let mut id = UniqueId([0; 128]);
-            context.bind()?;
-            // SAFETY: it writes one identifier.
-            nccl.check("start", unsafe { (nccl.unique_id)(&mut id) }).map(|()| id.0.to_vec())
-        };
+        let make = move || context.bind().and_then(|()| nccl.new_id()).map(|id| id.0.to_vec());
         let warn = |cause: &Error| {
             eprintln!("cantus: warning: the ranks' GPUs will talk through the host: {cause}");
         };
         if place.rank == 0 {
-            THREAD.run(timeout(), make).inspect_err(warn).ok()
+            THREAD.lock().run(timeout(), make).inspect_err(warn).ok()
         } else {
             Some(Vec::new())
         }
@@ -81,9 +75,9 @@ impl Provider for Groups {
             gpu_of(device).ok_or_else(|| error!(Device, "{device} is not a GPU"))?.context;
         let id =
             ticket.try_into().map_err(|_| error!(Collective, "rank 0 sent no NCCL identifier"))?;
-        let nccl = library()?;
+        let clique = Clique::new(library()?, &[context], place.rank, place.size)?;
         // A rank that fails at once waits for the others to give up, and must not time out first.
-        start(timeout() / 4, move || Clique::across(nccl, context, place, UniqueId(id)))
+        Group::start(clique, Some(UniqueId(id)), timeout() / 4)
     }
 }
 
@@ -97,51 +91,4 @@ fn check_links(contexts: &[Context]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn start(
-    limit: Duration,
-    make: impl FnOnce() -> Result<Clique> + Send + 'static,
-) -> Result<Arc<dyn Library>> {
-    let clique = THREAD.run(limit, make);
-    note_new_library();
-    let group = Group { clique: Arc::new(clique?), failure: OnceLock::new() };
-    let clique = group.clique.clone();
-    THREAD.run(limit, move || clique.check()).inspect_err(|error| group.give_up(error))?;
-    Ok(Arc::new(group))
-}
-
-struct Group {
-    clique: Arc<Clique>,
-    /// After an error a communicator can only be aborted.
-    failure: OnceLock<Error>,
-}
-
-impl Library for Group {
-    fn run(&self, exchange: Exchange) -> Result<Exchange> {
-        self.failure.get().cloned().map_or(Ok(()), Err)?;
-        let clique = self.clique.clone();
-        let outcome = THREAD.run(timeout(), move || {
-            let (kind, dtype, count) = (exchange.kind(), exchange.dtype(), exchange.count());
-            // SAFETY: the exchange owns memory of those sizes, and is leaked after an error.
-            match unsafe { clique.run(kind, dtype, count, exchange.ends()) } {
-                Ok(()) => Ok(exchange),
-                Err(error) => {
-                    std::mem::forget(exchange);
-                    Err(error)
-                }
-            }
-        });
-        outcome.inspect_err(|error| self.give_up(error))
-    }
-}
-
-impl Group {
-    fn give_up(&self, cause: &Error) {
-        if self.failure.set(cause.clone()).is_ok() {
-            let clique = self.clique.clone();
-            // SAFETY: `failure` keeps later collectives away. It gets a thread since it may block too.
-            let _ = std::thread::Builder::new().spawn(move || unsafe { clique.abort() });
-        }
-    }
 }

@@ -91,6 +91,8 @@ Status in_context(Body body) {
 // Whether this is a stream of the current context.
 bool is_own(const Stream* stream);
 Status enqueue(Stream* stream, std::function<Fault()> work);
+// Stops the stream until `released` is set, like a kernel that waits for a peer.
+void stall(Stream* stream, const bool* released);
 void finish(Stream* stream);
 void finish_all(const Context* context);
 

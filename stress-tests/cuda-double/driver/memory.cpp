@@ -69,6 +69,12 @@ Status release(Address address, bool pinned) {
     return current->fatal;
 }
 
+// Other processes hold some of a real device, so its total size is no promise.
+size_t room(size_t total) {
+    const size_t taken = size_t(setting("CUDA_DOUBLE_TAKEN_MB", 0)) << 20;
+    return total - std::min(total, taken + current->allocated);
+}
+
 bool is_pinned(const void* host, size_t bytes) {
     return is_on_device(nullptr, Address(host), bytes);
 }
@@ -118,15 +124,16 @@ Fault audit_argument(const Context* context, Address word) {
 
 extern "C" {
 
+Status cuMemGetInfo_v2(size_t* free, size_t* total) {
+    cuDeviceTotalMem_v2(total, 0);
+    return in_context([&] { return *free = room(*total), success; });
+}
+
 Status cuMemAlloc_v2(Address* address, size_t bytes) {
     size_t total = 0;
     cuDeviceTotalMem_v2(&total, 0);
-    // Other processes hold some of a real device, so its total size is no promise.
-    total -= std::min(total, size_t(setting("CUDA_DOUBLE_TAKEN_MB", 0)) << 20);
-    return in_context([&] {
-        return bytes > total - current->allocated ? out_of_memory
-                                                  : allocate(address, bytes, current);
-    });
+    return in_context(
+        [&] { return bytes > room(total) ? out_of_memory : allocate(address, bytes, current); });
 }
 
 Status cuMemFree_v2(Address address) {

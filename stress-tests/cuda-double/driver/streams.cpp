@@ -25,6 +25,9 @@ struct Mark {
 struct Entry {
     std::function<Fault()> work;
     Mark after;
+    const bool* released = nullptr;
+
+    bool is_stalled() const { return released && !*released; }
 };
 
 struct Stream {
@@ -48,11 +51,21 @@ auto& streams = *new std::vector<Stream*>;
 
 bool is_reached(Mark mark) { return !mark.stream || mark.stream->done >= mark.count; }
 
+void pause() {
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    lock.lock();
+}
+
 void run_to(Mark mark) {
     while (!is_reached(mark)) {
         Stream& stream = *mark.stream;
         const Entry& next = stream.pending.front();
-        run_to(next.after);
+        if (next.is_stalled() || !is_reached(next.after)) {
+            // Either lets other threads in, which may run this entry.
+            next.is_stalled() ? pause() : run_to(next.after);
+            continue;
+        }
         if (next.work && !stream.context->fatal) {
             const Fault fault = next.work();
             if (fault.status) stream.context->fatal = refuse(fault.status, fault.what);
@@ -68,7 +81,8 @@ void wait_for(Mark mark) {
     if (coin() % 2) {
         for (Stream* other : streams) {
             if (other == mark.stream) continue;
-            while (!other->pending.empty() && is_reached(other->pending.front().after)) {
+            while (!other->pending.empty() && !other->pending.front().is_stalled() &&
+                   is_reached(other->pending.front().after)) {
                 run_to({other, other->done + 1});
             }
         }
@@ -88,10 +102,14 @@ Status enqueue(Stream* stream, std::function<Fault()> work) {
     return success;
 }
 
+void stall(Stream* stream, const bool* released) {
+    stream->pending.push_back({nullptr, {}, released});
+}
+
 void finish(Stream* stream) { wait_for(stream->end()); }
 
 void finish_all(const Context* context) {
-    for (Stream* stream : streams) {
+    for (Stream* stream : std::vector(streams)) {
         if (stream->context == context) finish(stream);
     }
 }

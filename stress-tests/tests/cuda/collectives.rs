@@ -10,6 +10,9 @@ use cantus::prelude::*;
 use crate::oracle::{Mlp, assert_close, cpu, whole};
 use crate::process::{on_double, on_two_gpus};
 
+/// The collectives with which a new group is checked.
+const TRIAL: usize = 8;
+
 /// Runs `body` on the double, with its GPUs and a function that takes the names of NCCL's calls so far.
 fn logged(settings: &[(&str, &str)], body: impl FnOnce([Device; 2], &dyn Fn() -> Vec<String>)) {
     let folder = tempfile::tempdir().unwrap();
@@ -79,11 +82,7 @@ fn distinct_gpus_use_nccl_in_both_passes_and_other_groups_do_not() {
         let gathered = all_gather(&leaves, 0);
         let loss = gathered[0].sum_all() + (&gathered[1] * 2.0).sum_all().to(&first);
         assert_eq!(loss.backward().unwrap().wrt(&leaves[1]).to_vec::<f32>().unwrap(), [3.0; 2]);
-        assert_eq!(
-            calls(),
-            ["all_reduce", "all_gather", "reduce_scatter"],
-            "the first is its check"
-        );
+        assert_eq!(calls()[TRIAL..], ["all_gather", "reduce_scatter"]);
 
         // This is wide enough for each member to sum a share.
         check_against_cpu(&[first.clone(), cpu(), second.clone()], DType::F32, 11_003);
@@ -104,8 +103,8 @@ fn one_to_four_replicas_on_gpus_follow_one_loss_curve() {
 fn accumulation_all_reduces_once() {
     logged(&[], |gpus, calls| {
         follow_one_device(&gpus, 100);
-        // The group's check, and in each step two buckets and the loss.
-        assert_eq!(calls(), ["all_reduce"; 1 + 3 * 3]);
+        // Each step has two buckets and the loss.
+        assert_eq!(calls()[TRIAL..], ["all_reduce"; 3 * 3]);
         follow_one_device(&gpus, 7);
         assert_eq!(calls(), ["all_reduce"; 3 * 3]);
     });
@@ -148,11 +147,14 @@ fn a_bad_label_on_one_gpu_skips_the_step_on_both_and_spares_the_group() {
     });
 }
 
-fn falls_back(setting: (&str, &str), checks: usize) {
+/// NCCL runs that many collectives, and has that many communicators to abort.
+fn falls_back(setting: (&str, &str), collectives: usize, communicators: usize) {
     logged(&[setting], |gpus, calls| {
-        World::current().unwrap().set_timeout(Duration::from_secs(2));
+        if ["3", "4"].contains(&setting.1) {
+            World::current().unwrap().set_timeout(Duration::from_secs(2));
+        }
         check_against_cpu(&gpus, DType::F32, 5);
-        assert_eq!(calls().len(), checks);
+        assert_eq!(calls()[collectives..], vec!["abort"; communicators]);
     });
 }
 
@@ -166,51 +168,87 @@ fn nccl_is_not_given_a_link_that_loses_data() {
 
 #[test]
 fn plain_copies_serve_when_nccl_is_turned_off() {
-    falls_back(("CANTUS_NCCL", "0"), 0);
+    falls_back(("CANTUS_NCCL", "0"), 0, 0);
 }
 
 #[test]
 fn plain_copies_serve_when_nccl_does_not_start() {
-    falls_back(("NCCL_DOUBLE_FAULT", "1"), 0);
+    falls_back(("NCCL_DOUBLE_FAULT", "1"), 0, 2);
 }
 
 #[test]
 fn plain_copies_serve_when_nccl_sums_wrongly() {
-    falls_back(("NCCL_DOUBLE_FAULT", "2"), 1);
+    falls_back(("NCCL_DOUBLE_FAULT", "2"), TRIAL, 2);
 }
 
 #[test]
 fn plain_copies_serve_when_nccl_hangs_at_its_start() {
-    falls_back(("NCCL_DOUBLE_FAULT", "3"), 0);
+    falls_back(("NCCL_DOUBLE_FAULT", "3"), 0, 2);
 }
 
 #[test]
-fn a_group_whose_check_hangs_is_aborted_and_plain_copies_serve() {
-    logged(&[("NCCL_DOUBLE_FAULT", "5")], |gpus, _| {
-        World::current().unwrap().set_timeout(Duration::from_secs(2));
-        check_against_cpu(&gpus, DType::F32, 5);
-        let mark = std::env::var("NCCL_DOUBLE_LOG").unwrap() + ".aborted";
-        // The abort has a thread of its own.
-        let is_aborted = |_| {
-            std::thread::sleep(Duration::from_millis(10));
-            std::fs::exists(&mark).unwrap()
-        };
-        assert!((0..3000).any(is_aborted));
-    });
+fn plain_copies_serve_when_nccl_hangs_in_its_trial() {
+    falls_back(("NCCL_DOUBLE_FAULT", "4"), 1, 2);
 }
 
-#[test]
-fn a_collective_that_hangs_fails_in_time_and_the_gpus_go_on() {
-    logged(&[("NCCL_DOUBLE_FAULT", "4")], |gpus, _| {
-        World::current().unwrap().set_timeout(Duration::from_secs(2));
+/// After a sound trial, the group's collectives fail with `words`.
+fn fails_later(fault: &str, limit: Duration, words: &str) {
+    let sound = TRIAL.to_string();
+    logged(&[("NCCL_DOUBLE_FAULT", fault), ("NCCL_DOUBLE_SOUND_CALLS", &sound)], |gpus, calls| {
+        World::current().unwrap().set_timeout(limit);
         let parts = gpus.each_ref().map(|gpu| Tensor::ones(2, gpu));
         let sums = [all_reduce(&parts), all_reduce(&parts)].concat();
         assert_eq!((&parts[0] + 1.0).to_vec::<f32>().unwrap(), [2.0; 2]);
         for error in sums.iter().map(|sum| sum.wait().unwrap_err()) {
             assert_eq!(error.kind(), ErrorKind::Collective, "{error}");
-            assert!(error.to_string().contains("NCCL did not finish within 2s"), "{error}");
+            assert!(error.to_string().contains(words), "{error}");
         }
+        assert_eq!(calls()[TRIAL..], ["all_reduce", "abort", "abort"]);
         // No block of this size is cached, so it takes a call of the driver.
         assert_eq!(Tensor::ones(3 << 20, &gpus[0]).at(7).item::<f32>().unwrap(), 1.0);
+        drop((parts, sums));
+        for gpu in gpus {
+            gpu.synchronize().unwrap();
+            assert_eq!(gpu.memory().in_use, 0);
+        }
+    });
+}
+
+#[test]
+fn a_collective_that_hangs_fails_in_time_and_the_gpus_go_on() {
+    fails_later("4", Duration::from_secs(2), "NCCL did not finish within 2s");
+}
+
+#[test]
+fn a_dead_link_fails_its_collective_without_a_timeout() {
+    fails_later("5", Duration::MAX, "all_reduce failed with error 6");
+}
+
+/// The check is the parent's: that this process ends in time, and leaves the double no communicator.
+#[test]
+fn a_process_exits_while_a_collective_hangs() {
+    let sound = TRIAL.to_string();
+    logged(&[("NCCL_DOUBLE_FAULT", "4"), ("NCCL_DOUBLE_SOUND_CALLS", &sound)], |gpus, _| {
+        std::mem::forget(all_reduce(&gpus.each_ref().map(|gpu| Tensor::ones(2, gpu))));
+        let log = std::env::var("NCCL_DOUBLE_LOG").unwrap();
+        while std::fs::read_to_string(&log).unwrap().lines().count() == TRIAL {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    });
+}
+
+#[test]
+fn a_full_pool_makes_room_for_the_buffers_of_nccl() {
+    logged(&[("CUDA_DOUBLE_MEMORY_MB", "128"), ("NCCL_DOUBLE_BUFFER_MB", "16")], |gpus, calls| {
+        // First the trial takes half of each GPU, and then a new type takes more.
+        for (dtype, megabytes, collectives) in [(DType::F32, 110, TRIAL + 1), (DType::F64, 54, 1)] {
+            let parts = gpus.each_ref().map(|gpu| Tensor::ones(2, (gpu, dtype)));
+            for gpu in &gpus {
+                Tensor::zeros(megabytes << 18, gpu).contiguous().wait().unwrap();
+                gpu.synchronize().unwrap();
+            }
+            assert_close(&all_reduce(&parts)[0], &(&parts[0] * 2), 0.0, "the sum");
+            assert_eq!(calls().len(), collectives);
+        }
     });
 }

@@ -70,14 +70,15 @@ fn check_on_gpus(world: World) -> usize {
     check(world, &devices[0], |rank| whole(&[5, 4], DType::F32, rank));
     crate::training::follow_one_process(world, &devices, 2);
     world.barrier().unwrap();
-    std::fs::read_to_string(folder().join("nccl")).unwrap_or_default().lines().count()
+    let log = std::fs::read_to_string(folder().join("nccl")).unwrap_or_default();
+    log.lines().filter(|&line| line != "abort").count()
 }
 
 #[test]
 fn ranks_with_a_gpu_each_use_nccl() {
-    // Each rank makes the check, four collectives, four broadcasts and four sums in training.
+    // Each rank makes eight checks, four collectives, four broadcasts and four sums in training.
     Launch { sizes: &[2], on_double: true, ..Launch::default() }
-        .run(|world| assert!(check_on_gpus(world) >= 2 * (1 + 4 + 4 + 4)));
+        .run(|world| assert!(check_on_gpus(world) >= 2 * (8 + 4 + 4 + 4)));
 }
 
 #[test]
@@ -95,7 +96,14 @@ fn ranks_that_share_gpus_fall_back_with_a_warning() {
 fn ranks_fall_back_with_a_warning_when_nccl_sums_wrongly() {
     let (settings, prints) = (&[("NCCL_DOUBLE_FAULT", "2")], "gave a wrong sum");
     Launch { sizes: &[2], on_double: true, settings, prints, ..Launch::default() }
-        .run(|world| assert_eq!(check_on_gpus(world), 2));
+        .run(|world| assert_eq!(check_on_gpus(world), 2 * 8));
+}
+
+#[test]
+fn ranks_fall_back_with_a_warning_when_their_link_loses_long_messages() {
+    let (settings, prints) = (&[("CUDA_DOUBLE_LOSSY_LINK", "1")], "gave a wrong sum");
+    Launch { sizes: &[2], on_double: true, settings, prints, ..Launch::default() }
+        .run(|world| assert_eq!(check_on_gpus(world), 2 * 8));
 }
 
 #[test]
