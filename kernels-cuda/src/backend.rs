@@ -208,6 +208,10 @@ impl Launcher for Cuda {
         self.gpu.context.arch
     }
 
+    fn capacity(&self) -> usize {
+        self.gpu.context.capacity
+    }
+
     fn read(&mut self, address: u64, bytes: usize) -> Result<Vec<u8>> {
         let mut data = vec![0; bytes];
         // SAFETY: as in `launch`, and `data` outlives the wait, which comes even after an error.

@@ -115,6 +115,14 @@ pub enum Routine {
     },
 }
 
+/// How many keys cuDNN's attention takes at a time.
+pub const KEY_TILE: usize = 128;
+
+/// The bytes that cuDNN may have for attention's scores, on a GPU with `capacity` bytes of memory.
+pub fn scores_budget(capacity: usize) -> usize {
+    capacity / 32
+}
+
 /// All that a plan of cuDNN depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
@@ -149,6 +157,9 @@ pub trait Launcher {
 
     /// The compute capability, such as 90.
     fn architecture(&self) -> u32;
+
+    /// The bytes of the GPU's memory, however many are free.
+    fn capacity(&self) -> usize;
 
     /// Waits for all queued work, and returns bytes of device memory.
     fn read(&mut self, address: u64, bytes: usize) -> Result<Vec<u8>>;

@@ -12,10 +12,26 @@ use cudarc::cudnn::sys::cudnnReduceTensorOp_t::*;
 
 use super::descriptor::Outcome;
 use super::graph::{Graph, Tensor, data_type};
-use crate::launcher::{Geometry, Problem};
+use crate::driver::load::cudnn::Api;
+use crate::launcher::{Geometry, KEY_TILE, Problem, Routine};
 
 /// From this version on a hidden score is minus infinity, and before it the lowest number.
 const MASKS_WITH_INFINITY: usize = 91_000;
+
+/// Whether this is attention that cuDNN would plan, and then get wrong.
+pub fn has_known_fault(api: &Api, architecture: u32, problem: &Problem) -> bool {
+    let Routine::Attention { causal, direction, .. } = problem.routine else { return false };
+    // SAFETY: it has no arguments.
+    let version = unsafe { (api.version)() };
+    // NVIDIA's front end refuses 9.10.0 and 9.10.1 altogether.
+    let is_withdrawn = matches!(version, 91_000 | 91_001);
+    let last_keys = problem.tensors[1].shape[2] % KEY_TILE;
+    // Up to 9.15.0 it hides the rest of the last tile with a padding mask, which our graphs lack.
+    let needs_mask = version <= 91_500 && last_keys != 0;
+    // The gradient of a query is NaN if all its scores are below -88.
+    let overflows = architecture == 90 && !causal && last_keys == 64;
+    is_withdrawn || (direction == Direction::Backward && (needs_mask || overflows))
+}
 
 pub fn describe(
     graph: &mut Graph,

@@ -72,9 +72,10 @@ impl Cudnn {
                 self.gpu.context.synchronize()?;
                 self.plans.clear();
             }
-            let site = Site::of(self.handle);
+            let site = Site::of(self.handle, self.gpu.context.capacity);
             let find = || Plan::find(self.api, &site, problem, tf32).map_err(explain);
-            self.plans.insert(key.clone(), with_room(find)?);
+            let is_faulty = attention::has_known_fault(self.api, self.gpu.context.arch, problem);
+            self.plans.insert(key.clone(), if is_faulty { None } else { with_room(find)? });
             // Each kind of plan may load another part of cuDNN, with exit handlers of its own.
             note_new_library();
         }

@@ -13,22 +13,26 @@ use cudarc::cudnn::sys::cudnnBackendNumericalNote_t::*;
 use super::descriptor::{Descriptor, Outcome, Value, check};
 use super::graph::{Arguments, Graph};
 use crate::driver::load::cudnn::{Api, Raw};
-use crate::launcher::{Problem, Routine};
+use crate::launcher::{Problem, Routine, scores_budget};
 
-/// A convolution may have this much workspace, and this many times the bytes of its tensors.
+/// A plan may have this much workspace and this many times the bytes of its tensors, besides
+/// attention's budget for scores.
 const FREE_WORKSPACE: usize = 256 << 20;
 const WORKSPACE_FACTOR: usize = 4;
 
 /// The attributes by which each step of planning learns what GPU it is for.
 pub struct Site<'a> {
+    /// The bytes of its memory.
+    pub capacity: usize,
     pub graph: Option<(Name, Value<'a>)>,
     pub ranking: Option<(Name, Value<'a>)>,
     pub plan: (Name, Value<'a>),
 }
 
 impl Site<'_> {
-    pub fn of(handle: Raw) -> Self {
+    pub fn of(handle: Raw, capacity: usize) -> Self {
         Self {
+            capacity,
             graph: Some((CUDNN_ATTR_OPERATIONGRAPH_HANDLE, Value::Handle(handle))),
             ranking: None,
             plan: (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, Value::Handle(handle)),
@@ -70,7 +74,7 @@ impl Plan {
             for candidate in possible(candidates(api, site, &whole, mode))?.unwrap_or_default() {
                 if possible(is_faithful(&candidate, tensor_cores_round))? == Some(true)
                     && let Some(plan) = possible(Self::new(&graph, site, &candidate))?
-                    && plan.workspace <= workspace_limit(problem)
+                    && plan.workspace <= workspace_limit(problem, site.capacity)
                 {
                     return Ok(Some(plan));
                 }
@@ -161,13 +165,11 @@ fn is_faithful(candidate: &Descriptor, tensor_cores_round: bool) -> Outcome<bool
     Ok(notes.get(..count).is_some_and(|notes| !banned.any(|note| notes.contains(&(note as i32)))))
 }
 
-fn workspace_limit(problem: &Problem) -> usize {
+fn workspace_limit(problem: &Problem, capacity: usize) -> usize {
     let elements: usize = problem.tensors.iter().map(|x| x.shape.iter().product::<usize>()).sum();
-    match problem.routine {
-        // The plain path would need more.
-        Routine::Attention { .. } => usize::MAX,
-        Routine::Convolution(_) => {
-            FREE_WORKSPACE + WORKSPACE_FACTOR * elements * problem.dtype.size()
-        }
-    }
+    let scores = match problem.routine {
+        Routine::Attention { .. } => scores_budget(capacity),
+        Routine::Convolution(_) => 0,
+    };
+    FREE_WORKSPACE + WORKSPACE_FACTOR * elements * problem.dtype.size() + scores
 }

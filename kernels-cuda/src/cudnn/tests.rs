@@ -10,12 +10,18 @@ use super::descriptor::{Descriptor, Value};
 use super::graph::Graph;
 use super::plan::{Plan, Site};
 use crate::driver::load::{self, Release};
-use crate::launcher::{Convolution, Geometry, Problem, Routine};
+use crate::launcher::{Convolution, Geometry, Problem, Routine, scores_budget};
 
 /// An A100 and an H100: compute capability, multiprocessors, and shared memory.
 const GPUS: [[usize; 3]; 2] = [[800, 108, 166_912], [900, 132, 232_448]];
 
-fn assert_has_plan([version, processors, shared]: [usize; 3], problem: &Problem) {
+const CAPACITY: usize = 80 << 30;
+
+fn assert_has_plan(gpu: [usize; 3], problem: &Problem) {
+    assert!(plan(gpu, problem).is_some(), "no plan for {problem:?} on {gpu:?}");
+}
+
+fn plan([version, processors, shared]: [usize; 3], problem: &Problem) -> Option<Plan> {
     let api = load::cudnn::api(Release::of_driver()).unwrap();
     // cuDNN looks for it by name.
     load::nvrtc::api(Release::of_driver()).unwrap();
@@ -25,7 +31,7 @@ fn assert_has_plan([version, processors, shared]: [usize; 3], problem: &Problem)
         "maxSharedMemoryPerBlockOptin": {shared}, "maxSharedMemoryPerBlock": 49152,
         "reservedSharedMemoryPerBlock": 1024, "warpSize": 32, "maxRegistersPerSM": 65536,
         "regsPerBlock": 65536, "maxCtasPerSM": 32, "maxThreadsPerBlock": 1024,
-        "maxThreadsPerSM": 2048, "totalGlobalMem": 85899345920, "l2CacheSize": 41943040,
+        "maxThreadsPerSM": 2048, "totalGlobalMem": {CAPACITY}, "l2CacheSize": 41943040,
         "smClockRateKHz": 1410000, "memClockRateKHz": 1593000, "maxBlockSize": [1024, 1024, 64],
         "maxGridSize": [2147483647, 65535, 65535], "pciDeviceId": 0, "isTccDriver": 0,
         "supportCoopLaunch": 1, "cudaDeviceId": 0, "deviceName": "described"}}"#
@@ -33,12 +39,12 @@ fn assert_has_plan([version, processors, shared]: [usize; 3], problem: &Problem)
     let attributes = [(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, Value::Text(&json))];
     let gpu = Descriptor::new(api, CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR, &attributes).unwrap();
     let site = Site {
+        capacity: CAPACITY,
         graph: None,
         ranking: Some((CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, Value::One(&gpu))),
         plan: (CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, Value::One(&gpu)),
     };
-    let plan = Plan::find(api, &site, problem, false).unwrap();
-    assert!(plan.is_some(), "no plan for {problem:?} on version {version}");
+    Plan::find(api, &site, problem, false).unwrap()
 }
 
 #[test]
@@ -71,5 +77,22 @@ fn attention_has_plans() {
                 assert_has_plan(gpu, &problem);
             }
         }
+    }
+}
+
+#[test]
+#[ignore = "run by stress-tests/cuda-double/plan"]
+fn the_largest_piece_of_attention_has_a_plan_and_no_workspace_is_unbounded() {
+    let (scale, direction) = (0.125f32.to_bits(), Direction::Backward);
+    let problem = |heads| Problem {
+        routine: Routine::Attention { scale, causal: true, direction },
+        dtype: DType::BF16,
+        tensors: vec![Geometry::by_position([1, heads, 8192, 128]); 3],
+    };
+    let heads = scores_budget(CAPACITY) / (8192 * 8192 * DType::BF16.size());
+    for gpu in GPUS {
+        assert_has_plan(gpu, &problem(heads));
+        let longer = plan(gpu, &problem(8 * heads));
+        assert!(longer.is_none_or(|plan| plan.workspace < 3 * scores_budget(CAPACITY)));
     }
 }

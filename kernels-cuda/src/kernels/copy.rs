@@ -29,15 +29,20 @@ pub fn run(launcher: &mut dyn Launcher, from: &Strided, to: &Strided) -> Result<
     each(launcher, Write::Set, [(from.address, unit), (to.address, unit)], &walk)
 }
 
+/// Whether `tensor` is in row-major order at an aligned address.
+pub fn is_packed(tensor: &Strided) -> bool {
+    let walk = Walk::over(&[tensor], |_| true);
+    let is_dense = walk.len() == 1 || walk.inner().steps[0] == tensor.size() as isize;
+    walk.axes.len() == 1 && is_dense && tensor.address.is_multiple_of(VECTOR_BYTES as u64)
+}
+
 /// `tensor` in row-major order at an aligned address, with the scratch that it had to be copied to.
 pub fn packed(
     launcher: &mut dyn Launcher,
     tensor: &Strided,
     scratch: &'static Allocator,
 ) -> Result<(Strided, Option<Buffer>)> {
-    let walk = Walk::over(&[tensor], |_| true);
-    let is_dense = walk.len() == 1 || walk.inner().steps[0] == tensor.size() as isize;
-    if walk.axes.len() == 1 && is_dense && tensor.address.is_multiple_of(VECTOR_BYTES as u64) {
+    if is_packed(tensor) {
         return Ok((tensor.clone(), None));
     }
     let (copy, buffer) = Strided::temporary(&tensor.shape, tensor.dtype, scratch)?;

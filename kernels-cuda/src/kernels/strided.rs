@@ -1,5 +1,7 @@
 //! A tensor in device memory as the kernels address it: by its first element, and steps in bytes.
 
+use std::ops::Range;
+
 use cantus_runtime::{Allocator, Buffer, DType, Layout, Operand, Result, Shape, Strides};
 
 #[derive(Clone)]
@@ -61,6 +63,18 @@ impl Strided {
         let mut view = self.clone();
         view.shape.swap(a, b);
         view.steps.swap(a, b);
+        view
+    }
+
+    /// A part of it along one axis.
+    pub fn narrowed(&self, axis: usize, range: Range<usize>) -> Self {
+        let mut view = self.clone();
+        view.address =
+            self.address.wrapping_add_signed(range.start as i64 * self.steps[axis] as i64);
+        view.shape[axis] = range.len();
+        if range.len() <= 1 {
+            view.steps[axis] = 0;
+        }
         view
     }
 

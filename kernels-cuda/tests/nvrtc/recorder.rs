@@ -73,6 +73,10 @@ impl Launcher for Recorder {
         0
     }
 
+    fn capacity(&self) -> usize {
+        0
+    }
+
     fn read(&mut self, _address: u64, _bytes: usize) -> Result<Vec<u8>> {
         unreachable!("only a trial of cuDNN reads")
     }

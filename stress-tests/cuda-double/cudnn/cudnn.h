@@ -77,6 +77,8 @@ struct Handle {
 
 // descriptors.cpp
 
+extern "C" size_t cudnnGetVersion();
+
 // Says why on stderr, and to `cudnnGetLastErrorString`.
 Result reject(const std::string& why);
 
@@ -90,6 +92,11 @@ std::vector<Name> convolution_names(Kind kind);
 const char* flaw_of(const Descriptor& descriptor);
 // Whether the real library has engines for graphs like this one.
 bool is_supported(const Descriptor& graph);
+// The shape of attention's scores, or zeros for another graph.
+std::vector<long> scores_of(const Descriptor& graph);
+bool is_backward(const Descriptor& graph);
+// Whether this release gets the graph wrong. It shows only beyond the first tile of keys.
+bool has_known_fault(const Descriptor& graph);
 
 // interpreter.cpp
 

@@ -14,7 +14,8 @@ namespace cuda_double::cudnn {
 
 namespace {
 
-constexpr long workspace_bytes = 1000;
+// Attention with more would take minutes to interpret, so its outputs stay unwritten.
+constexpr long most_scores = 1 << 26;
 thread_local std::string last_error;
 
 struct Field {
@@ -101,6 +102,13 @@ Descriptor config_of(const Descriptor& graph, long index) {
     return config;
 }
 
+long product(const std::vector<long>& shape) { return shape[0] * shape[1] * shape[2] * shape[3]; }
+
+// The deterministic backward pass of attention holds all scores in the half type.
+long workspace_of(const Descriptor& graph) {
+    return 1000 + (is_backward(graph) ? 2 * product(scores_of(graph)) : 0);
+}
+
 const char* name_of(const Descriptor& graph) {
     return graph.attributes.at(graph_operations).descriptors.size() == 1 ? "convolution"
                                                                          : "attention";
@@ -116,7 +124,7 @@ Result reject(const std::string& why) {
 
 extern "C" {
 
-size_t cudnnGetVersion() { return 91900; }
+size_t cudnnGetVersion() { return setting("CUDA_DOUBLE_CUDNN_VERSION", 91900); }
 size_t cudnnGetCudartVersion() { return setting("CUDA_DOUBLE_CUDNN_CUDA", 13000); }
 
 void cudnnGetLastErrorString(char* text, size_t size) {
@@ -231,7 +239,7 @@ Result cudnnBackendGetAttribute(const Descriptor* self, Name name, Type type, lo
         constexpr int notes[engine_count] = {4, 9, 0, 9};
         *static_cast<int*>(to) = notes[self->integer(engine_index)];
     } else if (asks(Kind::plan, plan_workspace, Type::int64) && room == 1) {
-        *static_cast<long*>(to) = workspace_bytes;
+        *static_cast<long*>(to) = workspace_of((*self)[plan_config][config_engine][engine_graph]);
     } else {
         return reject("attribute " + std::to_string(name) + " cannot be read like this");
     }
@@ -247,6 +255,8 @@ Result cudnnBackendExecute(Handle* handle, const Descriptor* plan, const Descrip
     if (!setting("CUDA_DOUBLE_CUDNN_RUNS", 1)) return not_supported;
     const Descriptor& engine = (*plan)[plan_config][config_engine];
     const Descriptor graph = engine[engine_graph];
+    const auto scores = scores_of(graph);
+    if (scores[0] > 65535 || scores[1] > 65535) return execution_failed;
     Run run = {current, Engine(engine.integer(engine_index)), {}, {}};
     std::map<long, Address> given;
     for (size_t i = 0; i < pack->list(pack_ids).size(); i++) {
@@ -268,12 +278,13 @@ Result cudnnBackendExecute(Handle* handle, const Descriptor* plan, const Descrip
         return reject("a pointer belongs to no tensor");
     }
     const auto work = [=, workspace = Address(pack->integer(pack_workspace))]() -> Fault {
+        const long workspace_bytes = workspace_of(graph);
         if (!is_on_device(run.context, workspace, workspace_bytes)) {
             return {illegal_address, "cuDNN's workspace is outside the device's allocations"};
         }
         std::memset(reinterpret_cast<void*>(workspace), poison, workspace_bytes);
         note(name_of(graph));
-        return interpret(graph, run);
+        return product(scores) > most_scores ? Fault{} : interpret(graph, run);
     };
     return in_context([&] { return enqueue(handle->stream, work); }) ? execution_failed : ok;
 }

@@ -178,6 +178,7 @@ Fault interpret(const Descriptor& graph, const Run& run) {
     const auto& operations = graph.attributes.at(graph_operations).descriptors;
     // The id of a tensor to get wrong.
     const long spoiled = setting("CUDA_DOUBLE_CUDNN_SPOIL", 0);
+    const bool is_wrong = run.engine == nondeterministic || has_known_fault(graph);
     std::map<long, Values> known;
     for (const auto& [id, value] : run.scalars) known.emplace(id, Values({1, 1, 1, 1}, value));
     for (const Descriptor& operation : operations) {
@@ -199,7 +200,7 @@ Fault interpret(const Descriptor& graph, const Run& run) {
                 for_each(out.shape, [&](const Index& i) {
                     double room;
                     const Address at = start ? place(i) : Address(&room);
-                    write(type, at, out[i] + (run.engine == nondeterministic || id == spoiled));
+                    write(type, at, out[i] + (is_wrong || id == spoiled));
                     out[i] = read(type, at);
                 });
                 known.emplace(id, std::move(out));

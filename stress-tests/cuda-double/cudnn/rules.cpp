@@ -158,6 +158,25 @@ const char* flaw_of(const Descriptor& self) {
     }
 }
 
+std::vector<long> scores_of(const Descriptor& graph) {
+    for (const Descriptor& operation : graph.attributes.at(graph_operations).descriptors) {
+        if (operation.kind == Kind::matmul_op) return operation[matmul_c].list(dimensions);
+    }
+    return {0, 0, 0, 0};
+}
+
+bool is_backward(const Descriptor& graph) {
+    const auto& operations = graph.attributes.at(graph_operations).descriptors;
+    const auto multiplies = [](const Descriptor& one) { return one.kind == Kind::matmul_op; };
+    return std::count_if(operations.begin(), operations.end(), multiplies) > 2;
+}
+
+bool has_known_fault(const Descriptor& graph) {
+    const long keys = scores_of(graph)[3], version = cudnnGetVersion();
+    return keys > 128 && (version == 91000 || version == 91001 ||
+                          (version <= 91500 && is_backward(graph) && keys % 128));
+}
+
 // Fused products take half types whose dense axis is made of whole, aligned 16-byte packs.
 bool is_supported(const Descriptor& graph) {
     for (const Descriptor& operation : graph.attributes.at(graph_operations).descriptors) {

@@ -2,7 +2,7 @@
 
 use cantus::prelude::*;
 
-use crate::oracle::{check_fused, normal};
+use crate::oracle::{assert_close, check_fused, cpu, normal};
 use crate::process::{count, events, on_gpu, on_logged_double, stderr_of_repeat};
 
 /// Four heads share `groups`. The queries are stored by position, and the keys start at an odd offset.
@@ -112,6 +112,66 @@ fn cudnn_is_tried_once_and_then_trusted() {
         Some(stderr) => assert_eq!(stderr, ""),
         None => assert_eq!([runs_and_plans(gpu), runs_and_plans(gpu)], [[4, 4], [2, 0]]),
     });
+}
+
+/// How often cuDNN runs for a variant that has had its trials.
+fn trusted_runs(gpu: &Device, [batch, heads, groups, positions]: [usize; 4]) -> usize {
+    let inputs = [(heads, 1), (groups, 2), (groups, 3)]
+        .map(|(heads, seed)| normal(&[batch, heads, positions, 8], DType::F64, seed));
+    let attend = || check_fused(gpu, DType::F16, &inputs, |x| x[0].attention(&x[1], &x[2]));
+    attend();
+    gpu.reset_peak_memory();
+    let log = events(gpu, attend);
+    assert_eq!(count(&log, "rejected"), 0);
+    count(&log, "attention")
+}
+
+#[test]
+fn the_backward_pass_goes_to_cudnn_in_pieces_of_bounded_workspace() {
+    // Scores get 256 KiB, which is seven heads of these.
+    on_logged_double(&[("CUDA_DOUBLE_MEMORY_MB", "8")], |gpu| {
+        let cases = [([1, 16, 8, 131], 3), ([5, 3, 3, 131], 3), ([2, 8, 1, 131], 0)];
+        for (sizes, pieces) in cases {
+            assert_eq!(trusted_runs(gpu, sizes), 1 + pieces, "{sizes:?}");
+            let scores = sizes[0] * sizes[1] * 131 * 131 * 2;
+            assert!(gpu.memory().peak < scores + (256 << 10), "{:?}", gpu.memory());
+        }
+    });
+}
+
+#[test]
+fn more_samples_or_heads_than_cudnn_counts_are_cut() {
+    on_logged_double(&[], |gpu| {
+        let one = normal(&[1, 1, 64, 8], DType::F16, 1);
+        for shape in [[65_536, 1, 64, 8], [1, 65_536, 64, 8]] {
+            let x = one.to(gpu).expand(shape).contiguous();
+            // The double does not compute the first piece.
+            let last = x.attention(&x, &x).narrow(0, shape[0] - 1, 1).narrow(1, shape[1] - 1, 1);
+            assert_close(&last.to(&cpu()), &one.attention(&one, &one), 2e-3, "the last piece");
+        }
+    });
+}
+
+/// With `version`, how often cuDNN runs where the keys fill their tiles and where they do not.
+fn runs_with(version: &str, runs: [usize; 2]) {
+    on_logged_double(&[("CUDA_DOUBLE_CUDNN_VERSION", version)], |gpu| {
+        assert_eq!([256, 136].map(|positions| trusted_runs(gpu, [1, 1, 1, positions])), runs);
+    });
+}
+
+#[test]
+fn cudnn_9_10_1_is_given_no_attention() {
+    runs_with("91001", [0, 0]);
+}
+
+#[test]
+fn cudnn_9_15_0_goes_backward_only_over_whole_tiles() {
+    runs_with("91500", [2, 1]);
+}
+
+#[test]
+fn cudnn_9_15_1_takes_any_number_of_keys() {
+    runs_with("91501", [2, 2]);
 }
 
 /// The tensors of a graph are numbered from one: `q`, `k`, `v`, `y`, `stats`, `dy`, `dq`, `dk`, `dv`.

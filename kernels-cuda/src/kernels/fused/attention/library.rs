@@ -19,18 +19,12 @@ const FEWEST_POSITIONS: usize = 64;
 const WIDEST: usize = 128;
 const WIDTH_MULTIPLE: usize = 8;
 
-pub fn suits(attention: Attention, architecture: u32, inputs: &[Strided]) -> bool {
+pub fn suits(attention: Attention, inputs: &[Strided]) -> bool {
     let (q, v) = (&inputs[0], &inputs[2]);
     let (queries, keys) = (q.shape[2], v.shape[2]);
     let fits = |width: usize| width <= WIDEST && width.is_multiple_of(WIDTH_MULTIPLE);
     let largest = q.shape[0] * q.shape[1] * queries.max(keys) * q.shape[3].max(v.shape[3]);
-    // With these, cuDNN's gradient of a query is NaN if all its scores are below -88.
-    let has_known_fault = architecture == 90
-        && attention.direction == Direction::Backward
-        && !attention.causal
-        && keys % 128 == 64;
     q.dtype.is_half()
-        && !has_known_fault
         && fits(q.shape[3])
         && fits(v.shape[3])
         && queries.min(keys) >= FEWEST_POSITIONS
@@ -66,19 +60,36 @@ pub fn run(
     let scratch = attention.scratch;
     let mut tensors = Vec::new();
     for (position, input) in inputs.iter().enumerate() {
-        tensors.push(match input.shape.len() {
-            _ if in_place && position < 3 && Arrangement::of(input).is_some() => {
-                (input.clone(), None)
-            }
-            4 => copy::packed(launcher, &input.swapped(1, 2), scratch)?,
-            _ => copy::packed(launcher, input, scratch)?,
+        tensors.push(if in_place && position < 3 && Arrangement::of(input).is_some() {
+            (input.clone(), None)
+        } else {
+            copy::packed(launcher, &as_stored(input), scratch)?
         });
     }
-    tensors.extend(outputs.iter().map(|output| (output.clone(), None)));
+    // A piece of an output may have gaps.
+    for output in outputs.iter().map(as_stored) {
+        tensors.push(if copy::is_packed(&output) {
+            (output, None)
+        } else {
+            let (packed, buffer) = Strided::temporary(&output.shape, output.dtype, scratch)?;
+            (packed, Some(buffer))
+        });
+    }
     if attention.direction == Direction::Backward {
         let (sums, buffer) = Strided::temporary(&inputs[4].shape, DType::F32, scratch)?;
         tensors.push((sums, Some(buffer)));
     }
     let addresses: Vec<u64> = tensors.iter().map(|(tensor, _)| tensor.address).collect();
-    launcher.solve(&problem(attention, inputs, in_place), &addresses, scratch)
+    if !launcher.solve(&problem(attention, inputs, in_place), &addresses, scratch)? {
+        return Ok(false);
+    }
+    for ((written, _), output) in tensors[inputs.len()..].iter().zip(outputs) {
+        copy::run(launcher, written, &as_stored(output))?;
+    }
+    Ok(true)
+}
+
+/// With its axes in the order in which an output's are stored.
+fn as_stored(x: &Strided) -> Strided {
+    if x.shape.len() == 4 { x.swapped(1, 2) } else { x.clone() }
 }

@@ -16,7 +16,7 @@ use super::arrangement::Arrangement;
 use super::{Attention, library, plain};
 use crate::kernels::fill;
 use crate::kernels::strided::Strided;
-use crate::launcher::Launcher;
+use crate::launcher::{KEY_TILE, Launcher};
 
 /// Of the norm of a result. Rounding to bf16 accounts for about a quarter of it.
 const TOLERANCE: f64 = 0.02;
@@ -32,6 +32,8 @@ struct Variant {
     direction: Direction,
     causal: bool,
     shares_heads: bool,
+    /// Whether the keys fill their tiles, which is all that some releases are given.
+    has_whole_tiles: bool,
     /// Of keys and of values.
     widths: [usize; 2],
     /// Of queries, keys and values. cuDNN has been known to ignore strides.
@@ -52,6 +54,7 @@ pub fn passes(
         direction: attention.direction,
         causal: attention.causal,
         shares_heads: inputs[0].shape[1] != inputs[1].shape[1],
+        has_whole_tiles: inputs[1].shape[2].is_multiple_of(KEY_TILE),
         widths: [inputs[1].shape[3], inputs[2].shape[3]],
         arrangements,
     };
@@ -68,8 +71,9 @@ pub fn passes(
 
 fn hold(attention: Attention, launcher: &mut dyn Launcher, variant: Variant) -> Result<bool> {
     let Variant { dtype, direction, causal, shares_heads, widths: [width, values], .. } = variant;
-    let (groups, keys) = (if shares_heads { 2 } else { 4 }, if causal { QUERIES } else { KEYS });
-    let [q, y] = [width, values].map(|width| [2, 4, QUERIES, width]);
+    let keys = if variant.has_whole_tiles { KEY_TILE } else { KEYS };
+    let (groups, queries) = (if shares_heads { 2 } else { 4 }, if causal { keys } else { QUERIES });
+    let [q, y] = [width, values].map(|width| [2, 4, queries, width]);
     let [k, v] = [width, values].map(|width| [2, groups, keys, width]);
     let mut held: Vec<Buffer> = Vec::new();
     // Outputs start as noise too, so that one which is left unwritten cannot pass.
