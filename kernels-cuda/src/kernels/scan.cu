@@ -5,7 +5,7 @@ enum { SUM, PROD, LINEAR };
 enum { TOTALS, CARRIES, RESULTS };
 
 constexpr int ITEMS = 4;
-constexpr u64 TOTAL_BYTES = 32;
+constexpr u64 TOTAL_BYTES = 48;
 
 struct Params {
     char* output;
@@ -23,17 +23,35 @@ struct Params {
 // of a stretch from the lane's start is never used, so neither is the first element's.
 struct Stretch {
     Long<T> factor, value;
+    // What the stretch multiplies a zero by: its product with each finite element taken as 1 or -1. The
+    // product itself may have overflowed, though a lane that enters with zero never does.
+    Long<T> sign;
+
+    static constexpr bool MAY_OVERFLOW = SCAN != SUM && (Traits<T>::real || Traits<T>::complex);
+
+    // `x` after the stretch, whose product is `product`.
+    INLINE Long<T> scaled(Long<T> x, Long<T> product) const {
+        return times(x, MAY_OVERFLOW && !cast<bool>(x) ? sign : product);
+    }
 
     INLINE Stretch then(Stretch next) const {
-        if (SCAN == SUM) return {{}, plus(value, next.value)};
-        if (SCAN == PROD) return {{}, times(value, next.value)};
-        return {times(next.factor, factor), plus(times(next.factor, value), next.value)};
+        if (SCAN == SUM) return {{}, plus(value, next.value), {}};
+        const Long<T> both = times(sign, next.sign);
+        if (SCAN == PROD) return {{}, next.scaled(value, next.value), both};
+        return {next.scaled(factor, next.factor), plus(next.scaled(value, next.factor), next.value), both};
     }
 
     INLINE Stretch from_lane(u32 lane) const {
-        return {SCAN == LINEAR ? shuffle(factor, lane) : Long<T>{}, shuffle(value, lane)};
+        return {SCAN == LINEAR ? shuffle(factor, lane) : Long<T>{}, shuffle(value, lane),
+                MAY_OVERFLOW ? shuffle(sign, lane) : Long<T>{}};
     }
 };
+
+template <class N> INLINE N sign_of(N x) {
+    if constexpr (Traits<N>::complex) return x.re - x.re == 0 && x.im - x.im == 0 ? N{1, 0} : x;
+    else if constexpr (Traits<N>::real) return x - x == 0 ? copysign(1.0, x) : x;
+    else return x;
+}
 
 // Where the elements of one lane are, in the phase at hand.
 struct Lane {
@@ -45,10 +63,11 @@ struct Lane {
     }
 
     INLINE Stretch element(const Params& p, u64 i) const {
-        Stretch item = {{}, cast<Long<T>>(load<T>(p.values + start[2] + i64(i) * p.value_step))};
+        Stretch item = {{}, cast<Long<T>>(load<T>(p.values + start[2] + i64(i) * p.value_step)), {}};
         if (SCAN == LINEAR) {
             item.factor = cast<Long<T>>(load<T>(p.factors + start[1] + i64(i) * p.factor_step));
         }
+        item.sign = sign_of(SCAN == LINEAR ? item.factor : item.value);
         return item;
     }
 

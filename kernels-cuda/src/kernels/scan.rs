@@ -22,7 +22,7 @@ const FEWEST_ROUNDS: usize = 8;
 const MOST_CHUNKS: usize = 4096;
 
 /// Room for a total of any dtype, as in the source.
-const TOTAL_BYTES: usize = 32;
+const TOTAL_BYTES: usize = 48;
 
 /// Numbered as in the source.
 #[derive(Clone, Copy)]

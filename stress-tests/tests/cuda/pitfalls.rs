@@ -208,3 +208,22 @@ fn a_fresh_process_moves_a_tensor_between_gpus() {
         assert_eq!(floats(&Tensor::new([1f32, 2.0, 3.0], first).to(second)), [1.0, 2.0, 3.0]);
     });
 }
+
+/// A stretch of the lane overflows by itself, though the lane never does.
+#[test]
+fn a_running_product_stays_zero_among_huge_factors() {
+    on_gpu(|gpu| {
+        for (len, dtype) in [(100, DType::F32), (9001, DType::F64), (100, DType::C64)] {
+            let mut x = Tensor::full(len, -1e30, (&cpu(), dtype));
+            x.set_at(0, 0);
+            check(gpu, 0.0, [&x], |[x]| [x.cumprod(0)]);
+        }
+        // The derivatives are linear recurrences, here from zero.
+        let x = Tensor::full(100, 1e30, (&cpu(), DType::F64)) * Tensor::arange(0, 100, 1, &cpu());
+        let still = |x: &Tensor| jvp(x, &x.zeros_like(), |x| x.cumprod(0)).unwrap().1;
+        check(gpu, 0.0, [&x], |[x]| [still(x)]);
+        let mut x = x;
+        x.set_at(90, f64::INFINITY);
+        check(gpu, 0.0, [&x], |[x]| [x.cumprod(0)]);
+    });
+}
