@@ -7,10 +7,19 @@ use std::fs;
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::SystemTime;
+
+/// Beyond this many bytes the oldest files go.
+const BUDGET: u64 = 256 << 20;
+/// The folder is measured at a process's first write, and again after this many.
+const WRITES_BETWEEN_PRUNINGS: usize = 64;
 
 pub struct DiskCache {
     folder: PathBuf,
+    budget: u64,
+    /// Relaxed: it only paces the prunings.
+    writes: AtomicUsize,
 }
 
 impl DiskCache {
@@ -21,7 +30,11 @@ impl DiskCache {
             let caches = var("XDG_CACHE_HOME").or_else(|| var("LOCALAPPDATA"));
             Some(caches.or_else(|| Some(var("HOME")?.join(".cache")))?.join("cantus"))
         })?;
-        Some(Self { folder: root.join("kernels") })
+        Some(Self::new(root.join("kernels")))
+    }
+
+    fn new(folder: PathBuf) -> Self {
+        Self { folder, budget: BUDGET, writes: AtomicUsize::new(0) }
     }
 
     pub fn get(&self, recipe: &str) -> Option<Vec<u8>> {
@@ -45,6 +58,33 @@ impl DiskCache {
         if write().is_err() {
             let _ = fs::remove_file(&draft);
         }
+        if self.writes.fetch_add(1, Ordering::Relaxed).is_multiple_of(WRITES_BETWEEN_PRUNINGS) {
+            self.prune();
+        }
+    }
+
+    /// Only files that are named as images or their drafts count, and are removed.
+    fn prune(&self) {
+        let describe = |entry: fs::DirEntry| {
+            let (name, facts) = (entry.file_name().into_string().ok()?, entry.metadata().ok()?);
+            let (stem, ending) = name.split_once('.')?;
+            let is_number = |text: &str| text.parse::<u128>().is_ok();
+            let is_draft =
+                ending.split_once('-').is_some_and(|(a, b)| is_number(a) && is_number(b));
+            let is_hash = stem.len() == 16 && stem.bytes().all(|digit| digit.is_ascii_hexdigit());
+            let is_own = is_hash && (ending == "bin" || is_draft);
+            is_own.then_some((facts.modified().ok()?, facts.len(), entry.path()))
+        };
+        let entries = self.folder.read_dir().into_iter().flatten().flatten();
+        let mut files = Vec::from_iter(entries.filter_map(describe));
+        files.sort();
+        let mut newer_bytes = 0;
+        for (_, bytes, path) in files.into_iter().rev() {
+            newer_bytes += bytes;
+            if newer_bytes > self.budget {
+                let _ = fs::remove_file(path);
+            }
+        }
     }
 
     fn path(&self, recipe: &str) -> PathBuf {
@@ -65,7 +105,7 @@ mod tests {
     #[test]
     fn an_image_comes_back_only_for_its_own_recipe() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = DiskCache { folder: folder.path().join("new") };
+        let cache = DiskCache::new(folder.path().join("new"));
         cache.put("one", b"image");
         assert_eq!(cache.get("one").unwrap(), b"image");
         assert_eq!(fs::read_dir(&cache.folder).unwrap().count(), 1);
@@ -78,7 +118,7 @@ mod tests {
     #[test]
     fn a_damaged_file_is_a_miss_and_is_replaced() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = DiskCache { folder: folder.path().to_owned() };
+        let cache = DiskCache::new(folder.path().to_owned());
         cache.put("recipe", b"image");
         let good = fs::read(cache.path("recipe")).unwrap();
         for at in 0..good.len() {
@@ -94,9 +134,29 @@ mod tests {
     }
 
     #[test]
+    fn the_oldest_images_give_way_and_no_other_file_does() {
+        let folder = tempfile::tempdir().unwrap();
+        let process = || DiskCache { budget: 2500, ..DiskCache::new(folder.path().to_owned()) };
+        let age = |path, seconds| {
+            let time = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(seconds);
+            fs::File::options().write(true).open(path).unwrap().set_modified(time).unwrap();
+        };
+        let foreign = folder.path().join("weights.bin");
+        fs::write(&foreign, [0; 5000]).unwrap();
+        age(foreign.clone(), 0);
+        let recipes = ["one", "two", "three"];
+        for (recipe, seconds) in recipes.into_iter().zip(1..) {
+            process().put(recipe, &[7; 1000]);
+            age(process().path(recipe), seconds);
+        }
+        assert_eq!(recipes.map(|recipe| process().get(recipe).is_some()), [false, true, true]);
+        assert!(foreign.exists());
+    }
+
+    #[test]
     fn a_folder_that_cannot_be_made_keeps_nothing() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let cache = DiskCache { folder: file.path().join("kernels") };
+        let cache = DiskCache::new(file.path().join("kernels"));
         cache.put("recipe", b"image");
         assert_eq!(cache.get("recipe"), None);
     }
