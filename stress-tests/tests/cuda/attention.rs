@@ -134,7 +134,7 @@ fn the_backward_pass_goes_to_cudnn_in_pieces_of_bounded_workspace() {
         for (sizes, pieces) in cases {
             assert_eq!(trusted_runs(gpu, sizes), 1 + pieces, "{sizes:?}");
             let scores = sizes[0] * sizes[1] * 131 * 131 * 2;
-            assert!(gpu.memory().peak < scores + (256 << 10), "{:?}", gpu.memory());
+            assert!(gpu.memory().peak < scores, "{:?}", gpu.memory());
         }
     });
 }
@@ -144,7 +144,7 @@ fn more_samples_or_heads_than_cudnn_counts_are_cut() {
     on_logged_double(&[], |gpu| {
         let one = normal(&[1, 1, 64, 8], DType::F16, 1);
         for shape in [[65_536, 1, 64, 8], [1, 65_536, 64, 8]] {
-            let x = one.to(gpu).expand(shape).contiguous();
+            let x = one.to(gpu).broadcast_to(shape).contiguous();
             // The double does not compute the first piece.
             let last = x.attention(&x, &x).narrow(0, shape[0] - 1, 1).narrow(1, shape[1] - 1, 1);
             assert_close(&last.to(&cpu()), &one.attention(&one, &one), 2e-3, "the last piece");

@@ -191,19 +191,20 @@ fn plain_copies_serve_when_nccl_hangs_in_its_trial() {
     falls_back(("NCCL_DOUBLE_FAULT", "4"), 1, 2);
 }
 
-/// After a sound trial, the group's collectives fail with `words`.
+/// After its trial and one more, the group's collectives fail with `words`.
 fn fails_later(fault: &str, limit: Duration, words: &str) {
-    let sound = TRIAL.to_string();
+    let sound = (TRIAL + 1).to_string();
     logged(&[("NCCL_DOUBLE_FAULT", fault), ("NCCL_DOUBLE_SOUND_CALLS", &sound)], |gpus, calls| {
-        World::current().unwrap().set_timeout(limit);
         let parts = gpus.each_ref().map(|gpu| Tensor::ones(2, gpu));
+        all_reduce(&parts)[0].wait().unwrap();
+        World::current().unwrap().set_timeout(limit);
         let sums = [all_reduce(&parts), all_reduce(&parts)].concat();
         assert_eq!((&parts[0] + 1.0).to_vec::<f32>().unwrap(), [2.0; 2]);
         for error in sums.iter().map(|sum| sum.wait().unwrap_err()) {
             assert_eq!(error.kind(), ErrorKind::Collective, "{error}");
             assert!(error.to_string().contains(words), "{error}");
         }
-        assert_eq!(calls()[TRIAL..], ["all_reduce", "abort", "abort"]);
+        assert_eq!(calls()[TRIAL + 1..], ["all_reduce", "abort", "abort"]);
         // No block of this size is cached, so it takes a call of the driver.
         assert_eq!(Tensor::ones(3 << 20, &gpus[0]).at(7).item::<f32>().unwrap(), 1.0);
         drop((parts, sums));

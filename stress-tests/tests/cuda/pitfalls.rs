@@ -3,7 +3,7 @@
 use cantus::prelude::*;
 use cantus::{CustomOp, Result};
 
-use crate::oracle::{assert_close, cpu, normal};
+use crate::oracle::{assert_close, check, cpu, normal};
 use crate::process::{on_gpu, on_two_gpus};
 
 fn floats(x: &Tensor) -> Vec<f32> {
