@@ -20,6 +20,7 @@ use cantus_runtime::{Allocator, DType, Error, Result, error, note_new_library};
 use crate::driver::Stream;
 use crate::driver::load::Missing;
 use crate::driver::load::cudnn::{Api, Raw, api};
+use crate::inventory::warn;
 use crate::launcher::Problem;
 use crate::open::{Gpu, with_room};
 use descriptor::{Failure, check};
@@ -59,6 +60,9 @@ impl Cudnn {
         started.map_err(|failure| {
             Missing::unusable(error!(Device, "cuDNN at {} does not start: {failure}", api.found))
         })?;
+        if let Err(cause) = api.load_compiler() {
+            warn("attention does without cuDNN", &cause);
+        }
         Ok(Self { api, handle, gpu: gpu.clone(), plans: HashMap::new() })
     }
 

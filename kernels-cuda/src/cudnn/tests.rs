@@ -23,8 +23,7 @@ fn assert_has_plan(gpu: [usize; 3], problem: &Problem) {
 
 fn plan([version, processors, shared]: [usize; 3], problem: &Problem) -> Option<Plan> {
     let api = load::cudnn::api(Release::of_driver()).unwrap();
-    // cuDNN looks for it by name.
-    load::nvrtc::api(Release::of_driver()).unwrap();
+    api.load_compiler().unwrap();
     Graph::of(api, problem).unwrap();
     let json = format!(
         r#"{{"deviceVer": {version}, "driverVer": 13000, "multiProcessorCount": {processors},

@@ -78,6 +78,7 @@ struct Handle {
 // descriptors.cpp
 
 extern "C" size_t cudnnGetVersion();
+extern "C" size_t cudnnGetCudartVersion();
 
 // Says why on stderr, and to `cudnnGetLastErrorString`.
 Result reject(const std::string& why);

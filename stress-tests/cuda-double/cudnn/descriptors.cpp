@@ -109,6 +109,12 @@ long workspace_of(const Descriptor& graph) {
     return 1000 + (is_backward(graph) ? 2 * product(scores_of(graph)) : 0);
 }
 
+// Whether the library of cuDNN's own CUDA release is there.
+bool can_open(const std::string& stem) {
+    const auto file = stem + ".so." + std::to_string(cudnnGetCudartVersion() / 1000);
+    return dlopen(file.c_str(), RTLD_LAZY);
+}
+
 const char* name_of(const Descriptor& graph) {
     return graph.attributes.at(graph_operations).descriptors.size() == 1 ? "convolution"
                                                                          : "attention";
@@ -201,8 +207,7 @@ Result cudnnBackendFinalize(Descriptor* self) {
     }
     if (const char* flaw = flaw_of(*self)) return reject(flaw);
     if (self->kind == Kind::ranking) {
-        const auto needed = "libcublasLt.so." + std::to_string(cudnnGetCudartVersion() / 1000);
-        if (!dlopen(needed.c_str(), RTLD_LAZY)) reject("cannot load " + needed), std::abort();
+        if (!can_open("libcublasLt")) reject("cannot load cuBLASLt"), std::abort();
     }
     if (self->kind == Kind::plan) {
         const Descriptor& engine = (*self)[plan_config][config_engine];
@@ -229,7 +234,8 @@ Result cudnnBackendGetAttribute(const Descriptor* self, Name name, Type type, lo
     *count = 1;
     if (asks(Kind::ranking, ranking_results, Type::descriptor)) {
         const Descriptor& graph = (*self)[ranking_graph];
-        *count = is_supported(graph) && setting("CUDA_DOUBLE_CUDNN_ENGINES", 1) ? engine_count : 0;
+        const bool can_plan = is_supported(graph) && (!scores_of(graph)[0] || can_open("libnvrtc"));
+        *count = can_plan && setting("CUDA_DOUBLE_CUDNN_ENGINES", 1) ? engine_count : 0;
         for (long i = 0; i < std::min(room, *count); i++) {
             if (const Result result = fill(i, config_of(graph, i))) return result;
         }

@@ -166,6 +166,22 @@ fn a_cudnn_without_its_own_cublaslt_is_done_without() {
 }
 
 #[test]
+fn a_cudnn_without_its_own_compiler_says_that_it_has_no_attention() {
+    let replace = |root: &Path| {
+        fs::rename(root.join("lib/spare-libnvrtc.so.12"), root.join("lib/libnvrtc.so.12")).unwrap();
+        fs::remove_file(root.join("lib/libnvrtc.so.13")).unwrap();
+    };
+    on_changed_double("older", &[], replace, || {
+        let place = listed("cuDNN").remove(0).unwrap();
+        if !place.contains("not for attention") {
+            // This checks that the machine's own copy has taken its place.
+            return assert_eq!(complaint("cuDNN", "libnvrtc.so.13"), None);
+        }
+        warns_once(&["attention does without cuDNN", "needs NVRTC 13"], || computes(""));
+    });
+}
+
+#[test]
 fn each_gpu_gets_the_compiler_that_serves_it() {
     let volta = [("CUDA_DOUBLE_FIRST_ARCH", "70")];
     let install = |root: &Path| {

@@ -5,7 +5,9 @@
 
 use std::ffi::{c_char, c_void};
 use std::fmt;
+use std::path::PathBuf;
 
+use cantus_runtime::Result;
 use cudarc::cudnn::sys::{
     cudnnBackendAttributeName_t as Name, cudnnBackendAttributeType_t as Type,
     cudnnBackendDescriptorType_t as Kind,
@@ -13,15 +15,15 @@ use cudarc::cudnn::sys::{
 
 use super::release::ByRelease;
 use super::search::load;
-use super::{Missing, Release, Wanted, cublas, entry_points};
+use super::{Missing, Release, Wanted, cublas, entry_points, nvrtc};
 
 const LIBRARY: &str = "libcudnn.so.9";
 /// The sub-libraries behind the graph API, each after those that it links to.
 const PARTS: [&str; 4] = ["graph", "engines_precompiled", "engines_runtime_compiled", "heuristic"];
 /// Some engines also open these, by name.
 const OTHER_PARTS: [&str; 2] = ["ops", "cnn"];
-/// Where cuDNN's own search finds cuBLASLt, from its folder.
-const NEIGHBOURS: [&str; 3] = [".", "../../cublas/lib", "../../cu13/lib"];
+/// Where cuDNN's own search finds cuBLASLt and NVRTC, from its folder.
+const NEIGHBOURS: [&str; 4] = [".", "../../cublas/lib", "../../cuda_nvrtc/lib", "../../cu13/lib"];
 
 /// A handle or a descriptor.
 pub type Raw = *mut c_void;
@@ -42,11 +44,26 @@ entry_points! {
     execute = "cudnnBackendExecute"(Raw, Raw, Raw) -> i32;
 }
 
+impl Api {
+    /// Loads the NVRTC of cuDNN's own release. Without it cuDNN has no plans for attention.
+    pub fn load_compiler(&self) -> Result<()> {
+        let major = self.found.version.map_or(0, |(major, _)| major);
+        nvrtc::preload(major, &self.neighbours())
+            .map_err(|missing| missing.error.prefixed(&format!("it needs NVRTC {major}: ")))
+    }
+
+    fn neighbours(&self) -> Vec<PathBuf> {
+        let paths = self.found.path.iter();
+        paths.flat_map(|path| NEIGHBOURS.map(|name| path.with_file_name(name))).collect()
+    }
+}
+
 impl fmt::Display for Api {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // SAFETY: it has no arguments, and needs no GPU.
         let version = unsafe { (self.version)() };
-        write!(f, "{}, version {}.{}", self.found, version / 10_000, version % 10_000 / 100)
+        write!(f, "{}, version {}.{}", self.found, version / 10_000, version % 10_000 / 100)?;
+        self.load_compiler().or_else(|cause| write!(f, "; not for attention, since {cause}"))
     }
 }
 
@@ -82,9 +99,8 @@ fn find(release: Release) -> Result<Api, Missing> {
         return Err(wanted.unsuited(&api.found, release));
     }
     let file = format!("libcublasLt.so.{major}");
-    let neighbours = Vec::from_iter(NEIGHBOURS.into_iter().filter_map(beside));
     let needed = Wanted { title: "cuBLASLt", advice: cublas::advice(major) };
-    needed.open(&file, &neighbours).map_err(|missing| {
+    needed.open(&file, &api.neighbours()).map_err(|missing| {
         Missing::unusable(missing.error.prefixed(&format!("cuDNN at {} needs {file}: ", api.found)))
     })?;
     Ok(api)

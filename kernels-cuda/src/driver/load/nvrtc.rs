@@ -1,12 +1,13 @@
 //! Finding NVRTC, and its entry points. It works without a driver.
 
 use std::ffi::{c_char, c_int};
+use std::path::PathBuf;
 
 use cudarc::nvrtc::sys::{nvrtcProgram as Program, nvrtcResult as Status};
 
 use super::release::{ByRelease, advice};
 use super::search::load;
-use super::{Missing, Release, Wanted, entry_points};
+use super::{Missing, Opened, Release, Wanted, entry_points};
 
 type Texts = *const *const c_char;
 
@@ -30,17 +31,26 @@ entry_points! {
 /// The NVRTC that serves GPUs of this release.
 pub fn api(release: Release) -> Result<&'static Nvrtc, Missing> {
     static FOUND: ByRelease<Nvrtc> = ByRelease::new();
-    FOUND.get(release, find)
+    FOUND.get(release, |release| {
+        verify(&wanted(release.major()).open_for(release, |major| vec![file(major)])?)
+    })
 }
 
-fn find(release: Release) -> Result<Nvrtc, Missing> {
-    let advice = advice(release.major(), "nvidia-cuda-nvrtc", "cuda-nvrtc");
-    let files = |major| match cfg!(windows) {
-        true => vec![format!("nvrtc64_{major}0_0.dll")],
-        false => vec![format!("libnvrtc.so.{major}")],
-    };
-    let wanted = Wanted { title: "NVRTC (libnvrtc)", advice };
-    let mut api = Nvrtc::bind(&wanted.open_for(release, files)?)?;
+/// Loads that of one major release, for another library that opens it by name.
+pub(super) fn preload(major: u32, also: &[PathBuf]) -> Result<(), Missing> {
+    verify(&wanted(major).open(&file(major), also)?).map(drop)
+}
+
+fn wanted(major: u32) -> Wanted {
+    Wanted { title: "NVRTC (libnvrtc)", advice: advice(major, "nvidia-cuda-nvrtc", "cuda-nvrtc") }
+}
+
+fn file(major: u32) -> String {
+    if cfg!(windows) { format!("nvrtc64_{major}0_0.dll") } else { format!("libnvrtc.so.{major}") }
+}
+
+fn verify(opened: &Opened<'_>) -> Result<Nvrtc, Missing> {
+    let mut api = Nvrtc::bind(opened)?;
     let (mut major, mut minor) = (0, 0);
     // SAFETY: it writes two integers.
     let _ = unsafe { (api.version)(&mut major, &mut minor) };
