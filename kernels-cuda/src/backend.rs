@@ -2,7 +2,6 @@
 //! context is current, and waits for the GPU only to try cuDNN or a link out, to forget plans, or after the
 //! driver has failed.
 
-use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -21,6 +20,7 @@ use crate::launcher::{Launch, Launcher, Problem, Product, entry_point};
 use crate::link::Link;
 use crate::open::{self, Gpu, with_room};
 use crate::streams::{Status, Streams};
+use crate::watcher::lost;
 use crate::{compiler, kernels};
 
 pub struct Cuda {
@@ -58,6 +58,20 @@ impl Cuda {
     /// The runtime frees both ends of a failed copy at once, so no piece of it may be in flight.
     fn end_copy(&mut self, outcome: Result<()>) -> Result<()> {
         outcome.or_else(|error| self.streams.drain().and(Err(error)))
+    }
+
+    /// The GPU of `peer`, if copies from it arrive.
+    fn link(&mut self, peer: Device) -> Result<Arc<Gpu>> {
+        let gpu = open::gpu_of(peer).ok_or_else(|| error!(Device, "{peer} is not a GPU"))?;
+        match Link::between(self.gpu.context, gpu.context) {
+            Ok(Link::Sound | Link::ThroughHost(_)) => Ok(gpu),
+            Ok(Link::Broken(cause)) => Err(cause),
+            // The check uses both GPUs, so it meets an earlier fault of either.
+            Err(error) => match gpu.context.synchronize() {
+                Ok(()) => self.diagnose(Err(error)).map(|()| gpu),
+                Err(cause) => Err(lost(&peer.to_string(), &cause)),
+            },
+        }
     }
 
     fn function(&mut self, launch: &Launch<'_>) -> Result<Function> {
@@ -142,14 +156,11 @@ impl Backend for Cuda {
     }
 
     fn fetch(&mut self, peer: Device, source: Operand<'_>, target: Operand<'_>) -> Result<()> {
-        let own = &self.gpu.context;
-        if let Entry::Vacant(entry) = self.peers.entry(peer) {
-            let gpu = open::gpu_of(peer).ok_or_else(|| error!(Device, "{peer} is not a GPU"))?;
-            if let Link::Broken(cause) = Link::between(*own, gpu.context)? {
-                return Err(cause);
-            }
-            entry.insert(gpu);
+        if !self.peers.contains_key(&peer) {
+            let gpu = self.link(peer)?;
+            self.peers.insert(peer, gpu);
         }
+        let own = &self.gpu.context;
         let (from, bytes) = extent(source);
         let (from, to) =
             ((&self.peers[&peer].context, from as u64), (own, target.address() as u64));

@@ -100,11 +100,11 @@ impl Drop for Watcher {
 
 impl Shared {
     fn watch(&self) {
-        let mut health = self.context.bind().map_err(|cause| self.lost(&cause));
+        let mut health = self.context.bind().map_err(|cause| lost(&self.name, &cause));
         while let Some(mark) = self.next() {
             if health.is_ok() {
                 let reached = mark.event.as_ref().map_err(Error::clone).and_then(Event::wait);
-                health = reached.map_err(|cause| self.lost(&cause));
+                health = reached.map_err(|cause| lost(&self.name, &cause));
                 if health.is_err() {
                     // If the context has survived, its copies must end before memory is freed.
                     let _ = self.context.synchronize();
@@ -134,12 +134,9 @@ impl Shared {
             sequel(state.clone());
         }
     }
+}
 
-    fn lost(&self, cause: &Error) -> Error {
-        let name = &self.name;
-        error!(
-            DeviceLost,
-            "{name} is lost, with all its tensors, until the program restarts: {cause}"
-        )
-    }
+/// The error of the device `name` once its context has failed.
+pub fn lost(name: &str, cause: &Error) -> Error {
+    error!(DeviceLost, "{name} is lost, with all its tensors, until the program restarts: {cause}")
 }

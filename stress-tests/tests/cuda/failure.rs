@@ -187,3 +187,18 @@ fn without_a_driver_the_cpu_is_best_and_the_error_says_what_to_install() {
         }
     });
 }
+
+#[test]
+fn the_check_of_a_link_names_a_gpu_that_is_lost() {
+    on_double(&[("CUDA_DOUBLE_FAIL_LAUNCH", "1")], || {
+        let [doomed, other] = [0, 1].map(|index| Device::cuda(index).unwrap());
+        let [there, here] = [&other, &doomed].map(|gpu| Tensor::new([1, 2], gpu));
+        [&there, &here].into_iter().for_each(|x| x.wait().unwrap());
+        assert_eq!(error_of(&here.cumsum(0)).kind(), ErrorKind::DeviceLost);
+        for error in [error_of(&there.to(&doomed)), error_of(&here.to(&other))] {
+            assert_eq!(error.kind(), ErrorKind::DeviceLost, "{error}");
+            assert!(error.to_string().contains("cuda:0 is lost"), "{error}");
+        }
+        assert_usable(&other);
+    });
+}
