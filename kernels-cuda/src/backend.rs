@@ -1,8 +1,7 @@
 //! The door through which the runtime reaches a GPU. It lives on the actor's thread, where the
-//! context is current, and waits for the GPU only to try cuDNN out, to forget its plans, or after the
+//! context is current, and waits for the GPU only to try cuDNN or a link out, to forget plans, or after the
 //! driver has failed.
 
-use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -16,9 +15,12 @@ use cantus_runtime::{
 use crate::blas::Blas;
 use crate::cudnn::Cudnn;
 use crate::driver::Function;
+use crate::inventory::optional;
 use crate::launcher::{Launch, Launcher, Problem, Product, entry_point};
+use crate::link::Link;
 use crate::open::{self, Gpu, with_room};
 use crate::streams::{Status, Streams};
+use crate::watcher::lost;
 use crate::{compiler, kernels};
 
 pub struct Cuda {
@@ -38,8 +40,9 @@ impl Cuda {
         // If this fails, so does every later call, with the cause.
         let _ = streams.context.bind();
         // Made at once, so that whether it starts does not depend on what memory is left later.
-        let blas = Blas::new(&streams.compute);
-        let cudnn = Cudnn::new(&gpu, &streams.compute);
+        let release = gpu.context.cuda_release();
+        let blas = optional("cuBLAS", release, Blas::new(release, &streams.compute));
+        let cudnn = optional("cuDNN", release, Cudnn::new(&gpu, &streams.compute));
         let (functions, statuses, peers) = Default::default();
         Self { gpu, streams, blas, cudnn, functions, statuses, peers }
     }
@@ -55,6 +58,20 @@ impl Cuda {
     /// The runtime frees both ends of a failed copy at once, so no piece of it may be in flight.
     fn end_copy(&mut self, outcome: Result<()>) -> Result<()> {
         outcome.or_else(|error| self.streams.drain().and(Err(error)))
+    }
+
+    /// The GPU of `peer`, if copies from it arrive.
+    fn link(&mut self, peer: Device) -> Result<Arc<Gpu>> {
+        let gpu = open::gpu_of(peer).ok_or_else(|| error!(Device, "{peer} is not a GPU"))?;
+        match Link::between(self.gpu.context, gpu.context) {
+            Ok(Link::Sound | Link::ThroughHost(_)) => Ok(gpu),
+            Ok(Link::Broken(cause)) => Err(cause),
+            // The check uses both GPUs, so it meets an earlier fault of either.
+            Err(error) => match gpu.context.synchronize() {
+                Ok(()) => self.diagnose(Err(error)).map(|()| gpu),
+                Err(cause) => Err(lost(&peer.to_string(), &cause)),
+            },
+        }
     }
 
     fn function(&mut self, launch: &Launch<'_>) -> Result<Function> {
@@ -139,12 +156,11 @@ impl Backend for Cuda {
     }
 
     fn fetch(&mut self, peer: Device, source: Operand<'_>, target: Operand<'_>) -> Result<()> {
-        let own = &self.gpu.context;
-        if let Entry::Vacant(entry) = self.peers.entry(peer) {
-            let gpu = open::gpu_of(peer).ok_or_else(|| error!(Device, "{peer} is not a GPU"))?;
-            own.link(&gpu.context);
-            entry.insert(gpu);
+        if !self.peers.contains_key(&peer) {
+            let gpu = self.link(peer)?;
+            self.peers.insert(peer, gpu);
         }
+        let own = &self.gpu.context;
         let (from, bytes) = extent(source);
         let (from, to) =
             ((&self.peers[&peer].context, from as u64), (own, target.address() as u64));
@@ -201,6 +217,10 @@ impl Launcher for Cuda {
 
     fn architecture(&self) -> u32 {
         self.gpu.context.arch
+    }
+
+    fn capacity(&self) -> usize {
+        self.gpu.context.capacity
     }
 
     fn read(&mut self, address: u64, bytes: usize) -> Result<Vec<u8>> {

@@ -10,10 +10,13 @@ mod blas;
 mod compiler;
 mod cudnn;
 mod driver;
+mod inventory;
 pub mod kernels;
 pub mod launcher;
+mod link;
 mod nccl;
 mod open;
+mod probe;
 mod staging;
 mod streams;
 mod timing;
@@ -21,5 +24,5 @@ mod watcher;
 
 #[doc(hidden)]
 pub use compiler::compile;
-pub use driver::count;
-pub use open::{allow_tf32, describe, libraries, spawn};
+pub use inventory::{count, libraries, warn};
+pub use open::{allow_tf32, describe, spawn};

@@ -18,10 +18,12 @@ use std::sync::atomic::Ordering;
 use cantus_runtime::{Allocator, DType, Error, Result, error, note_new_library};
 
 use crate::driver::Stream;
+use crate::driver::load::Missing;
 use crate::driver::load::cudnn::{Api, Raw, api};
+use crate::inventory::warn;
 use crate::launcher::Problem;
 use crate::open::{Gpu, with_room};
-use descriptor::Failure;
+use descriptor::{Failure, check};
 use plan::{Plan, Site};
 
 /// A program whose shapes never repeat starts afresh after this many.
@@ -47,14 +49,21 @@ fn explain(failure: Failure) -> Error {
 }
 
 impl Cudnn {
-    /// A handle for `stream`, whose context is current, if cuDNN is installed and starts.
-    pub fn new(gpu: &Arc<Gpu>, stream: &Stream) -> Option<Self> {
-        let (api, mut handle) = (api().ok()?, null_mut());
+    /// A handle for `stream`, whose context is current.
+    pub fn new(gpu: &Arc<Gpu>, stream: &Stream) -> Result<Self, Missing> {
+        let (api, mut handle) = (api(gpu.context.cuda_release())?, null_mut());
         // SAFETY: the first call writes the handle, and the stream is alive.
-        let ready = unsafe {
-            (api.create)(&mut handle) == 0 && (api.set_stream)(handle, stream.raw()) == 0
+        let started = unsafe {
+            check(api, (api.create)(&mut handle))
+                .and_then(|()| check(api, (api.set_stream)(handle, stream.raw())))
         };
-        ready.then(|| Self { api, handle, gpu: gpu.clone(), plans: HashMap::new() })
+        started.map_err(|failure| {
+            Missing::unusable(error!(Device, "cuDNN at {} does not start: {failure}", api.found))
+        })?;
+        if let Err(cause) = api.load_compiler() {
+            warn("attention does without cuDNN", &cause);
+        }
+        Ok(Self { api, handle, gpu: gpu.clone(), plans: HashMap::new() })
     }
 
     /// Makes the plan for `problem`, unless it is known, and returns its key.
@@ -67,9 +76,10 @@ impl Cudnn {
                 self.gpu.context.synchronize()?;
                 self.plans.clear();
             }
-            let site = Site::of(self.handle);
+            let site = Site::of(self.handle, self.gpu.context.capacity);
             let find = || Plan::find(self.api, &site, problem, tf32).map_err(explain);
-            self.plans.insert(key.clone(), with_room(find)?);
+            let is_faulty = attention::has_known_fault(self.api, self.gpu.context.arch, problem);
+            self.plans.insert(key.clone(), if is_faulty { None } else { with_room(find)? });
             // Each kind of plan may load another part of cuDNN, with exit handlers of its own.
             note_new_library();
         }

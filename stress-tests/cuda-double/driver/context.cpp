@@ -15,6 +15,12 @@ long setting(const char* name, long otherwise) {
     return text ? std::atol(text) : otherwise;
 }
 
+int architecture(int device) { return device == 0 ? setting("CUDA_DOUBLE_FIRST_ARCH", 80) : 80; }
+
+bool is_dropped(size_t bytes, bool by_peer_access) {
+    return bytes >= 64 << 10 && setting("CUDA_DOUBLE_LOSSY_LINK", 0) >= (by_peer_access ? 1 : 2);
+}
+
 void note(const std::string& line) {
     const char* path = std::getenv("CUDA_DOUBLE_LOG");
     if (FILE* file = path ? std::fopen(path, "a") : nullptr) {
@@ -45,10 +51,10 @@ Status answer(int device, T* result, T value) {
 bool has_peer_access() { return setting("CUDA_DOUBLE_PEER_ACCESS", 1); }
 
 // By `CUdevice_attribute`; negative if the double does not know it.
-int attribute_value(int attribute) {
+int attribute_value(int attribute, int device) {
     switch (attribute) {
-        case 75: return 8;  // compute capability, major
-        case 76: return 0;  // and minor
+        case 75: return architecture(device) / 10;  // compute capability, major
+        case 76: return architecture(device) % 10;  // and minor
         default: return -1;
     }
 }
@@ -69,6 +75,7 @@ const char* error_text(Status status) {
         case not_found: return "named symbol not found";
         case illegal_address: return "an illegal memory access was encountered";
         case peer_access_already_enabled: return "peer access is already enabled";
+        case peer_access_not_enabled: return "peer access has not been enabled";
         case launch_failed: return "unspecified launch failure";
     }
     return nullptr;
@@ -83,6 +90,7 @@ Status cuInit(unsigned flags) {
     if (flags != 0) return invalid_value;
     const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
     if (visible && !*visible) return no_device;
+    if (!setting("CUDA_DOUBLE_DRIVER", 1)) return not_initialized;
     if (!initialized) catch_kernel_traps();
     initialized = true;
     return success;
@@ -108,7 +116,7 @@ Status cuDeviceGetName(char* name, int capacity, int device) {
 }
 
 Status cuDeviceGetAttribute(int* value, int attribute, int device) {
-    const int known = attribute_value(attribute);
+    const int known = attribute_value(attribute, device);
     if (known < 0) return refuse(invalid_value, "unknown attribute " + std::to_string(attribute));
     return answer(device, value, known);
 }
@@ -144,6 +152,14 @@ Status cuCtxEnablePeerAccess(Context* peer, unsigned flags) {
         if (peer == current || !has_peer_access()) return peer_access_unsupported;
         if (current->reaches_peer) return peer_access_already_enabled;
         current->reaches_peer = true;
+        return success;
+    });
+}
+
+Status cuCtxDisablePeerAccess(Context* peer) {
+    return in_context([&] {
+        if (peer == current || !current->reaches_peer) return peer_access_not_enabled;
+        current->reaches_peer = false;
         return success;
     });
 }

@@ -30,6 +30,7 @@ enum Status {
     not_ready = 600,
     illegal_address = 700,
     peer_access_already_enabled = 704,
+    peer_access_not_enabled = 705,
     launch_failed = 719,
 };
 
@@ -65,6 +66,12 @@ extern thread_local Context* current;
 // A number from the environment.
 long setting(const char* name, long otherwise);
 
+// The compute capability, such as 80.
+int architecture(int device);
+
+// Whether a transfer of this size between the devices is lost, as behind an IOMMU.
+bool is_dropped(size_t bytes, bool by_peer_access);
+
 // Adds a line to the file that CUDA_DOUBLE_LOG names, if any.
 void note(const std::string& line);
 
@@ -84,6 +91,8 @@ Status in_context(Body body) {
 // Whether this is a stream of the current context.
 bool is_own(const Stream* stream);
 Status enqueue(Stream* stream, std::function<Fault()> work);
+// Stops the stream until `released` is set, like a kernel that waits for a peer.
+void stall(Stream* stream, const bool* released);
 void finish(Stream* stream);
 void finish_all(const Context* context);
 
