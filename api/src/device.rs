@@ -114,8 +114,7 @@ impl Device {
     /// thread has made on it, unless that has been reported. Other failures stay with their tensors.
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
-        self.0.synchronize().inspect_err(Receipt::note_reported)?;
-        Receipt::report_own(self)
+        Receipt::synchronize(self)
     }
 
     /// Waits, without blocking the thread, until the queue has room.

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
+use std::thread::{self, ThreadId};
 
 use cantus_runtime::{ensure, error};
 use parking_lot::Mutex;
@@ -11,10 +12,10 @@ use crate::{Device, Result, Tensor};
 
 static GLOBAL: LazyLock<Generator> = LazyLock::new(|| Generator::new(0));
 
-/// How often the global generator was drawn from outside any checkpoint and any replica.
+/// The draws outside any checkpoint and any replica, from generators that threads share.
 static LOOSE_DRAWS: AtomicU64 = AtomicU64::new(0);
 
-/// A count that changes if the global generator makes a draw that no checkpoint could repeat.
+/// A count that changes if a shared generator makes a draw that no checkpoint could repeat.
 pub(crate) fn loose_draws() -> u64 {
     LOOSE_DRAWS.load(Ordering::Relaxed)
 }
@@ -68,12 +69,12 @@ pub(crate) fn loose_draws() -> u64 {
 /// }
 /// ```
 #[derive(Clone, Debug)]
-pub struct Generator(Arc<Mutex<[u64; 2]>>);
+pub struct Generator(Arc<Mutex<[u64; 2]>>, ThreadId);
 
 impl Generator {
     /// A generator that has made no draw.
     pub fn new(seed: u64) -> Self {
-        let generator = Self(Arc::new(Mutex::new([seed, 0])));
+        let generator = Self(Arc::new(Mutex::new([seed, 0])), thread::current().id());
         crate::parallel::draws::note_new(&generator);
         generator
     }
@@ -112,7 +113,9 @@ impl Generator {
             if let Some(reserved) = crate::parallel::draws::reserve(self) {
                 return reserved;
             }
-            if self.is(&GLOBAL) && !cantus_autograd::is_in_checkpoint() {
+            // A generator that a thread has made for itself, as a loader's workers do, is not shared.
+            let is_shared = self.is(&GLOBAL) || self.1 != thread::current().id();
+            if is_shared && !cantus_autograd::is_in_checkpoint() {
                 LOOSE_DRAWS.fetch_add(1, Ordering::Relaxed);
             }
             let mut state = self.0.lock();

@@ -11,9 +11,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cantus_runtime::{Call, Result, bail};
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 use crate::node::{Saved, Store};
-use crate::{Level, Scope};
+use crate::{LeafId, Level, Scope};
 
 type Memory = Arc<dyn Any + Send + Sync>;
 
@@ -24,6 +25,8 @@ pub(crate) struct Recording {
     first_inner_level: u64,
     nodes: AtomicUsize,
     memories: Mutex<Vec<Memory>>,
+    /// The first value of each parameter that a [`Frame::Fork`] has read.
+    forked_reads: Mutex<FxHashMap<LeafId, Memory>>,
     /// What the last replay saved and no node has taken yet.
     recomputed: Mutex<Vec<Option<(&'static str, Saved)>>>,
 }
@@ -40,15 +43,33 @@ pub(crate) struct Replay {
 pub(crate) enum Frame {
     Recording(Arc<Recording>),
     Replay(Arc<Replay>),
-    /// Code that a checkpointed function has handed to other threads, and that runs in no fixed order.
-    Fork {
-        is_replay: bool,
-    },
+    /// Code that the functions of these frames have handed to other threads, to run in no fixed order.
+    Fork(Arc<[Frame]>),
 }
 
 impl Frame {
-    pub fn is_replay(&self) -> bool {
-        matches!(self, Self::Replay(_) | Self::Fork { is_replay: true })
+    fn is_replay(&self) -> bool {
+        match self {
+            Self::Recording(_) => false,
+            Self::Replay(_) => true,
+            Self::Fork(frames) => frames[0].is_replay(),
+        }
+    }
+
+    /// What a fork of this frame reads for the parameter `id`, whose value is now `memory`.
+    fn forked_read(&self, id: LeafId, memory: Memory) -> Memory {
+        match self {
+            Self::Recording(recording) => {
+                recording.forked_reads.lock().entry(id).or_insert_with(|| memory.clone());
+                memory
+            }
+            Self::Replay(replay) => {
+                replay.recording.forked_reads.lock().get(&id).cloned().unwrap_or(memory)
+            }
+            Self::Fork(frames) => {
+                frames.iter().fold(memory, |memory, own| own.forked_read(id, memory))
+            }
+        }
     }
 }
 
@@ -75,6 +96,7 @@ pub fn checkpoint<T>(
         first_inner_level: Level::next_id(),
         nodes: AtomicUsize::new(0),
         memories: Mutex::default(),
+        forked_reads: Mutex::default(),
         recomputed: Mutex::default(),
     };
     scope.frames = frames;
@@ -94,7 +116,7 @@ pub fn is_in_checkpoint() -> bool {
 
 /// Whether a checkpoint will run this code again without being able to [`remember`] for it.
 pub fn is_forked_checkpoint() -> bool {
-    Scope::inspect(|scope| matches!(scope.frames.first(), Some(Frame::Fork { .. })))
+    Scope::inspect(|scope| matches!(scope.frames.first(), Some(Frame::Fork(_))))
 }
 
 /// The result of `make`; or, when a checkpoint is recomputed, what it was the first time.
@@ -102,7 +124,7 @@ pub fn remember<T: Any + Clone + Send + Sync>(make: impl FnOnce() -> T) -> Resul
     let frames = Scope::inspect(|scope| scope.frames.clone());
     let value = match frames.first() {
         None => return Ok(make()),
-        Some(Frame::Recording(_) | Frame::Fork { .. }) => make(),
+        Some(Frame::Recording(_) | Frame::Fork(_)) => make(),
         Some(Frame::Replay(replay)) => {
             let position = replay.memories_used.fetch_add(1, Ordering::Relaxed);
             let memories = replay.recording.memories.lock();
@@ -118,6 +140,17 @@ pub fn remember<T: Any + Clone + Send + Sync>(make: impl FnOnce() -> T) -> Resul
         }
     }
     Ok(value)
+}
+
+/// [`remember`], for the value of the parameter `id`, which also works in a fork.
+pub fn remember_param<T: Any + Clone + Send + Sync>(id: LeafId, read: impl Fn() -> T) -> Result<T> {
+    remember(|| {
+        let is_fork = |frame: &Frame| matches!(frame, Frame::Fork(_));
+        let fork = Scope::inspect(|scope| scope.frames.first().filter(|own| is_fork(own)).cloned());
+        let known =
+            fork.and_then(|fork| fork.forked_read(id, Arc::new(read())).downcast_ref().cloned());
+        known.unwrap_or_else(&read)
+    })
 }
 
 /// Decides where a new node keeps its values.

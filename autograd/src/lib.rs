@@ -25,7 +25,9 @@ mod value;
 
 pub use apply::{Primitive, apply};
 pub use backward::{Pass, topological_order};
-pub use checkpoint::{checkpoint, is_forked_checkpoint, is_in_checkpoint, is_replaying, remember};
+pub use checkpoint::{
+    checkpoint, is_forked_checkpoint, is_in_checkpoint, is_replaying, remember, remember_param,
+};
 pub use collective::Collective;
 pub use custom::Custom;
 pub use fused::fused;
@@ -34,5 +36,5 @@ pub use level::{Level, Randomness};
 pub use node::{Leaf, LeafId, Node};
 pub use pointwise::Operand;
 pub use scope::Scope;
-pub use slope::{Slope, slopes};
+pub use slope::{Slope, divisor_of_sum, slopes};
 pub use value::{Spec, Value, Values};

@@ -2,12 +2,13 @@
 //!
 //! Edges never change, so any number of threads can walk a graph. Only the saved values are released.
 
+use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use cantus_runtime::{Array, Call, Residuals, Result, bail};
+use cantus_runtime::{Array, Call, Op, Residuals, Result, bail};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -74,6 +75,8 @@ pub struct Node {
     /// Whether its last two axes are stored by columns. Its gradient is then made the same way.
     pub(crate) by_columns: bool,
     pub(crate) strays: Strays,
+    /// What its op has left for whoever walks the graph.
+    note: OnceLock<Box<dyn Any + Send + Sync>>,
     call: Call,
 }
 
@@ -94,6 +97,7 @@ impl Node {
             call: Call::current_or(primitive.name()),
             source: Source::Applied(primitive),
             strays: Self::inherit_strays(&mut edges),
+            note: OnceLock::new(),
             edges,
             store: Mutex::new(store),
             spec: output.spec(),
@@ -110,7 +114,16 @@ impl Node {
     ) -> Arc<Self> {
         let (store, call) = (Mutex::new(Store::Nothing), Call::current_or(name));
         let strays = Self::inherit_strays(&mut edges);
-        Arc::new(Self { source, edges, store, spec, by_columns: false, strays, call })
+        Arc::new(Self {
+            source,
+            edges,
+            store,
+            spec,
+            by_columns: false,
+            strays,
+            note: OnceLock::new(),
+            call,
+        })
     }
 
     /// The marks of all inputs. The node of a marked read gives way to that of its leaf.
@@ -152,6 +165,22 @@ impl Node {
             Source::Leaf(id) => Some(id),
             Source::Applied(_) | Source::Collective(_) | Source::Output(_) => None,
         }
+    }
+
+    /// Whether it only moves the elements of its input.
+    pub fn rearranges(&self) -> bool {
+        use Primitive::{Transfer, View};
+        matches!(self.source, Source::Applied(View(_) | Transfer(_) | Primitive::Op(Op::Copy)))
+    }
+
+    /// Attaches `note`, unless it has one. The note must not own the node.
+    pub fn annotate(&self, note: impl Any + Send + Sync) {
+        self.note.get_or_init(|| Box::new(note));
+    }
+
+    /// Its note, if that is a `T`.
+    pub fn note<T: Any>(&self) -> Option<&T> {
+        self.note.get()?.downcast_ref()
     }
 
     /// The nodes of its tracked inputs.
@@ -243,6 +272,7 @@ impl Leaf {
             spec,
             by_columns: false,
             strays: Strays::default(),
+            note: OnceLock::new(),
             call: Call::current_or("leaf"),
         }
     }

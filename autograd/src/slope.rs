@@ -6,43 +6,65 @@ use rustc_hash::FxHashSet;
 
 use crate::backward::key;
 use crate::node::Source;
-use crate::{Node, Pass, Primitive, Value, topological_order};
+use crate::{Node, Pass, Primitive, Value};
 
-/// How a root changes with one node of its graph.
-pub enum Slope {
-    /// It does not depend on it.
-    Absent,
-    /// It is the node times a factor that has no gradient, plus terms that do not depend on the node.
-    /// This is the node's cotangent.
-    Constant(Value),
-    /// Any other way.
-    Varying,
+/// How a root changes with a node of its graph, if it is the node times a factor that has no gradient,
+/// plus terms that do not depend on the node.
+pub struct Slope {
+    /// The node's cotangent.
+    pub value: Value,
+    /// Whether a condition may have switched the node off.
+    pub is_guarded: bool,
 }
 
-/// The slope of `root` by each of `nodes`, given its own cotangent. The graph keeps its saved values.
-pub fn slopes(root: &Node, cotangent: Value, nodes: &[&Node]) -> Result<Vec<Slope>> {
+/// The slope by each of `nodes` of the root that ends `order`, given the root's own cotangent. The graph
+/// keeps its saved values.
+pub fn slopes(order: &[&Node], cotangent: Value, nodes: &[&Node]) -> Result<Vec<Option<Slope>>> {
     let targets: FxHashSet<_> = nodes.iter().map(|node| key(node)).collect();
-    let (mut between, mut reached) = (topological_order([root]), FxHashSet::default());
+    let (mut between, mut reached) = (order.to_vec(), FxHashSet::default());
     between.retain(|&node| {
         let depends = || node.inputs().any(|input| reached.contains(&key(input)));
         (targets.contains(&key(node)) || depends()) && reached.insert(key(node))
     });
-    let mut varying = FxHashSet::default();
+    let (mut varying, mut guarded) = (FxHashSet::default(), FxHashSet::default());
     for &node in between.iter().rev() {
         if varying.contains(&key(node)) || targets.contains(&key(node)) || !is_linear(node) {
             varying.extend(node.inputs().map(key));
         }
+        if guarded.contains(&key(node)) || scalar_op(node) == Some(ScalarOp::Select) {
+            guarded.extend(node.inputs().map(key));
+        }
     }
     let is_wanted = |node: &Node| reached.contains(&key(node)) && !varying.contains(&key(node));
     between.retain(|node| is_wanted(node) && !targets.contains(&key(node)));
-    let pass = Pass { retain: true, only: None };
-    let mut sums = pass.pull(&between, vec![(root, cotangent)], is_wanted, &mut |_, _| Ok(()))?;
-    let slope = |node: &&Node| match sums.remove(&key(node)) {
-        Some(sum) => sum.total(node.spec()).map(Slope::Constant),
-        None if reached.contains(&key(node)) => Ok(Slope::Varying),
-        None => Ok(Slope::Absent),
+    let roots = Vec::from_iter(order.last().map(|&root| (root, cotangent)));
+    let mut sums =
+        Pass { retain: true, only: None }.pull(&between, roots, is_wanted, &mut |_, _| Ok(()))?;
+    let slope = |node: &&Node| {
+        let value = sums.remove(&key(node)).map(|sum| sum.total(node.spec())).transpose()?;
+        Ok(value.map(|value| Slope { value, is_guarded: guarded.contains(&key(node)) }))
     };
     nodes.iter().map(slope).collect()
+}
+
+/// The divisor, if `node` is one number: a sum, over a tensor that has no gradient.
+pub fn divisor_of_sum(node: &Node) -> Result<Option<Value>> {
+    let (Some(ScalarOp::Div), [Some(numerator), None]) = (scalar_op(node), &node.edges[..]) else {
+        return Ok(None);
+    };
+    let passes_on =
+        |node: &Node| node.rearranges() || matches!(scalar_op(node), Some(ScalarOp::Cast(_)));
+    let mut chain = std::iter::successors(Some(&**numerator), |node| node.inputs().next());
+    let source = chain.find(|node| !passes_on(node)).map(|node| &node.source);
+    let is_sum =
+        matches!(source, Some(Source::Applied(Primitive::Op(Op::Reduce(Reduction::Sum, _)))));
+    let is_number = node.spec().shape.iter().all(|&len| len == 1);
+    (is_sum && is_number).then(|| node.saved(true)?.input(1)).transpose()
+}
+
+fn scalar_op(node: &Node) -> Option<ScalarOp> {
+    let Source::Applied(Primitive::Op(Op::Map(program))) = &node.source else { return None };
+    program.single_step().map(|step| step.op)
 }
 
 /// Whether it is linear in its tracked inputs, taken together.

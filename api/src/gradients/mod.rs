@@ -3,6 +3,7 @@
 mod size;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::AddAssign;
 
 use cantus_autograd::LeafId;
@@ -69,6 +70,8 @@ pub struct Gradients {
     pub(crate) spans_ranks: bool,
     /// Then, the leaves outside the wrapped module that still have only this rank's part of a gradient.
     partial: BTreeSet<LeafId>,
+    /// A hash of the numbers that they were scaled and clipped by, which each rank has chosen for itself.
+    digest: u64,
 }
 
 impl Gradients {
@@ -125,6 +128,7 @@ impl Gradients {
     /// Multiplies every gradient by `factor`.
     #[track_caller]
     pub fn scale(&mut self, factor: f64) {
+        self.digest = self.digest_with(&[factor]);
         for gradient in self.by_leaf.values_mut() {
             *gradient *= factor;
         }
@@ -193,6 +197,14 @@ impl Gradients {
         self.repeats.iter().all(|(id, first)| treatment(id) == treatment(first))
     }
 
+    /// A hash of what has been done to all of them, and of further `settings`.
+    pub(crate) fn digest_with(&self, settings: &[f64]) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.digest.hash(&mut hasher);
+        settings.iter().for_each(|setting| setting.to_bits().hash(&mut hasher));
+        hasher.finish()
+    }
+
     /// Whether this gradient is a sum over replicas that all of them still have.
     pub(crate) fn is_shared(&self, id: LeafId) -> bool {
         self.edits.get(&id) == Some(&0)
@@ -223,6 +235,7 @@ impl AddAssign for Gradients {
         self.edits = summed.map(|id| (*id, self.edits_of(id) + other.edits_of(id))).collect();
         self.repeats.extend(other.repeats);
         self.partial.extend(other.partial);
+        self.digest = self.digest.wrapping_add(other.digest);
         self.spans_ranks |= other.spans_ranks;
         self.finite = match (self.finite.take(), other.finite) {
             (Some(own), Some(other)) => {

@@ -55,6 +55,7 @@ impl Gradients {
     pub fn clip_norm(&mut self, limit: f64) -> Result<GradNorm> {
         serve("clip_norm", &[], || {
             ensure!(limit >= 0.0, Argument, "the limit cannot be {limit}");
+            self.digest = self.digest_with(&[limit]);
             self.check_same_on_all_ranks()?;
             let norm = self.norm();
             self.multiply(&(limit / (&norm + 1e-6)).clamp_max(1.0))?;
@@ -76,6 +77,7 @@ impl Gradients {
     pub fn clip_value(&mut self, limit: f64) -> Result<()> {
         serve("clip_value", &[], || {
             ensure!(limit >= 0.0, Argument, "the limit cannot be {limit}");
+            self.digest = self.digest_with(&[limit]);
             for gradient in self.by_leaf.values() {
                 let dtype = gradient.dtype()?;
                 ensure!(dtype.is_float(), DType, "a gradient of {dtype} cannot be clamped");

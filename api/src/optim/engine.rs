@@ -124,10 +124,10 @@ impl<R: Rule> Engine<R> {
         self.pending.iter_mut().filter_map(Option::take).for_each(|step| step.abandon());
     }
 
-    /// Fails if a parameter lacks a gradient because a move or a cast has put another in its place.
+    /// Fails if a move or a cast has put a cell in a parameter's place that is used, but not trained here.
     fn check_none_is_replaced(&self, gradients: &Gradients) -> Result<()> {
         let params = || self.entries.iter().map(|entry| &entry.param);
-        for old in params().filter(|param| gradients.get(param).is_none()) {
+        for old in params() {
             let is_untrained = |new: &Param| params().all(|own| own.id() != new.id());
             let mut used = old.successors().into_iter().filter(|new| gradients.get(new).is_some());
             if let Some(new) = used.find(is_untrained) {
@@ -190,11 +190,11 @@ impl<R: Rule> Engine<R> {
         let commit = || Param::commit_and_file(changes, gradients.finite());
         let receipt =
             if gradients.spans_ranks { Ranks::commit_together(commit) } else { commit() }?;
-        let mut written = Vec::new();
+        let (mut written, digest) = (Vec::new(), gradients.digest_with(&rates));
         for entry in self.entries.iter_mut().filter(|entry| stepping(entry)) {
             entry.note_step(receipt.verdict());
             match gradients.is_shared(entry.param.id()) {
-                true => entry.param.note_shared_step(),
+                true => entry.param.note_shared_step(digest),
                 false => written.push(&entry.param),
             }
         }

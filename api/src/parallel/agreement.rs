@@ -126,7 +126,7 @@ impl Agreement {
                     ensure!(
                         equal.item()?,
                         Argument,
-                        "{:?} differs from that of rank 0; load or set it alike on every rank",
+                        "{:?} differs from that of rank 0; load or set it alike on every rank, and step with the same rates and factors",
                         all[at].0
                     );
                 }
@@ -147,7 +147,11 @@ impl Agreement {
         let is_written = |own: &&(&Param, Version)| {
             own.1.last_write != seen(own.0).last_write || steps(own) > common
         };
-        replicas.iter().filter(is_written).map(|(cell, _)| *cell).collect()
+        let written: Vec<_> = replicas.iter().filter(is_written).collect();
+        // A load into all of them is the start for whatever is then written to one.
+        let alone = written.iter().filter(|own| !own.1.was_joint).map(|own| own.1.last_write).min();
+        let counts = |own: &&(&Param, Version)| alone.is_none_or(|first| own.1.last_write >= first);
+        written.into_iter().filter(counts).map(|(cell, _)| *cell).collect()
     }
 
     fn see(&mut self, replicas: &[(&Param, Version)]) {

@@ -80,6 +80,27 @@ impl Ledger {
         false
     }
 
+    /// The position of the parameter that the fewest ops lie between `root` and. Views do not count, since
+    /// they depend on the size of a share.
+    pub fn nearest_param(&self, root: &Node) -> Option<usize> {
+        let (mut level, mut seen) = (vec![root], HashSet::new());
+        while !level.is_empty() {
+            let (mut further, mut found) = (Vec::new(), Vec::new());
+            while let Some(node) = level.pop() {
+                found.extend(node.leaf().and_then(|id| self.places.get(&id)).map(|place| place.1));
+                for input in node.inputs().filter(|&input| seen.insert(std::ptr::from_ref(input))) {
+                    let is_free = input.rearranges() || input.leaf().is_some();
+                    if is_free { level.push(input) } else { further.push(input) }
+                }
+            }
+            if !found.is_empty() {
+                return found.into_iter().min();
+            }
+            level = further;
+        }
+        None
+    }
+
     /// The replica and position of each parameter that a pass through `order` finds, in that order.
     pub fn expected(&self, order: &[&Node]) -> Vec<(usize, usize)> {
         order.iter().rev().filter_map(|node| self.places.get(&node.leaf()?).copied()).collect()

@@ -16,6 +16,8 @@ pub(super) struct Plan {
     pub arrivals: Vec<usize>,
     /// The positions of the parameters that a rank has written by itself.
     pub written: Vec<usize>,
+    /// Equal on ranks whose last steps had the same settings. If not, all parameters count as written.
+    pub step_digest: u64,
     /// The mean class losses of each rank.
     pub means: Vec<Vec<Label>>,
 }
@@ -24,12 +26,13 @@ impl Plan {
     /// The plan of all ranks, from this one's. If one has failed, all do.
     pub fn agree(own: Result<Self>, world: World, signature: &str) -> Result<Self> {
         let params = own.as_ref().map_or(0, |own| own.arrivals.len());
-        let encode = |Self { examples, loss_dtype, arrivals, written, means }| {
+        let encode = |Self { examples, loss_dtype, arrivals, written, step_digest, means }| {
             let dtype = DType::ALL.iter().position(|&dtype| dtype == loss_dtype).unwrap_or(0);
             let written = (0..params).map(|at| written.binary_search(&at).is_ok().into());
             let words = [examples, dtype].into_iter().chain(arrivals).chain(written);
             words
                 .map(|word| word as u64)
+                .chain([step_digest])
                 .chain(means.iter().flatten().flat_map(Label::encode))
                 .collect()
         };
@@ -39,13 +42,17 @@ impl Plan {
         ensure!(examples > 0, Shape, "the batch is empty");
         let dtype = column(0).zip(column(1)).find(|&(examples, _)| examples > 0);
         let labels = |note: &Vec<u64>| {
-            note[2 + 2 * params..].as_chunks().0.iter().map(Label::decode).collect()
+            note[3 + 2 * params..].as_chunks().0.iter().map(Label::decode).collect()
         };
+        let step_digest = notes[0][2 + 2 * params];
+        let stepped_alike = notes.iter().all(|note| note[2 + 2 * params] == step_digest);
+        let is_written = |at: &usize| !stepped_alike || column(2 + params + at).any(|is| is > 0);
         Ok(Self {
             examples,
             loss_dtype: DType::ALL[dtype.map_or(0, |(_, at)| at)],
             arrivals: (0..params).map(|at| column(2 + at).max().unwrap_or(0)).collect(),
-            written: (0..params).filter(|at| column(2 + params + at).any(|is| is > 0)).collect(),
+            written: (0..params).filter(is_written).collect(),
+            step_digest,
             means: notes.iter().map(labels).collect(),
         })
     }

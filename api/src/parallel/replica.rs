@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use cantus_autograd::Scope;
+use cantus_runtime::Array;
 use parking_lot::Mutex;
 
 use super::draws::Lane;
-use super::means::Mean;
+use crate::tensor::Valid;
 
 pub(crate) struct Replica {
     /// The thread that has called the pass.
@@ -16,14 +17,14 @@ pub(crate) struct Replica {
     pub(super) lane: Mutex<Option<Lane>>,
     /// Whether the pass weights its class losses by their labels.
     pub(super) weighs_means: bool,
-    /// Those of the micro-batch that is running, if one is.
-    pub(super) means: Mutex<Option<Vec<Mean>>>,
+    /// While a micro-batch runs, the tensors of one row that its code has taken that row from.
+    taken: Mutex<Option<Vec<Array>>>,
 }
 
 impl Replica {
     pub(super) fn new(lane: Option<Lane>, weighs_means: bool) -> Arc<Self> {
         let (caller, lane) = (Self::calling_thread(), Mutex::new(lane));
-        Arc::new(Self { caller, lane, weighs_means, means: Mutex::default() })
+        Arc::new(Self { caller, lane, weighs_means, taken: Mutex::default() })
     }
 
     pub fn current() -> Option<Arc<Self>> {
@@ -35,14 +36,26 @@ impl Replica {
         Self::current().map_or_else(|| thread::current().id(), |replica| replica.caller)
     }
 
-    /// Runs one micro-batch under `scope`, and returns the class losses that it has computed too.
+    /// Notes that `x` is indexed by a position along `axis`. That is all that tells a loop over a share of one
+    /// example from code for the whole share.
+    pub fn note_indexed(x: Valid<'_>, axis: usize) {
+        if axis == 0
+            && x.shape()[0] == 1
+            && let Some(replica) = Self::current().filter(|own| own.weighs_means)
+            && let Some(taken) = &mut *replica.taken.lock()
+        {
+            taken.push(x.value().storage().clone());
+        }
+    }
+
+    /// Runs one micro-batch under `scope`, and also returns what was [indexed](Self::note_indexed).
     pub(super) fn run<T>(
         self: &Arc<Self>,
         scope: Scope,
         body: impl FnOnce() -> T,
-    ) -> (T, Vec<Mean>) {
-        *self.means.lock() = Some(Vec::new());
+    ) -> (T, Vec<Array>) {
+        *self.taken.lock() = Some(Vec::new());
         let output = scope.in_replica(self.clone()).run(body);
-        (output, self.means.lock().take().unwrap_or_default())
+        (output, self.taken.lock().take().unwrap_or_default())
     }
 }

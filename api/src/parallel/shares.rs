@@ -12,7 +12,7 @@ use cantus_autograd::{Scope, is_in_checkpoint};
 use cantus_runtime::{Call, bail, ensure, error, may_wait_for_room};
 
 use super::draws::Lane;
-use super::means::Mean;
+use super::means::{Batch, Watch};
 use super::{DataParallel, Replica};
 use crate::{Generator, Result, Tensor};
 
@@ -24,7 +24,8 @@ pub(super) struct Piece<T> {
     pub replica: usize,
     pub examples: usize,
     pub output: T,
-    pub means: Vec<Mean>,
+    /// What it was given, if its means are to be weighted.
+    pub batch: Option<Batch>,
 }
 
 /// What the user's code is run for.
@@ -45,6 +46,7 @@ pub(super) struct Shares<'a, M, const N: usize> {
     replicas: Vec<Arc<Replica>>,
     /// Whether the global generator moves on even if nothing is drawn.
     always_advances: bool,
+    watch: Option<Watch>,
     pub examples: usize,
     pub rounds: usize,
 }
@@ -90,6 +92,7 @@ impl<'a, M: Sync, const N: usize> Shares<'a, M, N> {
             shares: model.devices.iter().enumerate().take(examples).map(share).collect(),
             replicas: (0..count).map(replica).collect(),
             always_advances: purpose != Purpose::Inference && !is_alone,
+            watch: weighs_means.then(Watch::begin),
             examples,
             rounds,
         })
@@ -102,15 +105,16 @@ impl<'a, M: Sync, const N: usize> Shares<'a, M, N> {
         run: &(impl Fn(&M, [&Tensor; N]) -> T + Sync),
     ) -> Result<Vec<Piece<T>>> {
         let (modules, rounds, scope) = (&self.model.modules, self.rounds, &Scope::current());
+        let is_watched = self.watch.is_some();
         let shares = self.shares.iter().zip(&self.replicas).enumerate();
         let mut jobs = shares.filter_map(|(replica, ((len, tensors), own))| {
             let rows = part(*len, rounds, round);
             let tensors = tensors.each_ref().map(|x| x.narrow(0, rows.start, rows.len()));
             (!rows.is_empty()).then_some(move || {
                 let user = || Call::suspend(|| run(&modules[replica], tensors.each_ref()));
-                let (output, mut means) = own.run(scope.clone(), user);
-                means.iter_mut().for_each(|mean| mean.locate_labels(&tensors));
-                Piece { replica, examples: rows.len(), output, means }
+                let (output, taken) = own.run(scope.clone(), user);
+                let batch = is_watched.then(|| Batch::new(rows.len(), &tensors, taken));
+                Piece { replica, examples: rows.len(), output, batch }
             })
         });
         // A checkpoint counts ops in their order, and under a permit no queue is ever full.

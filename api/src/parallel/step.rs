@@ -71,6 +71,9 @@ impl<'a, M: Module + Sync> Step<'a, M> {
             loss_dtype: terms.first().map_or(DType::F64, |term| term.loss.dtype()),
             arrivals: self.ledger.arrivals(&order, means.ledgers()),
             written: model.agreement.lock().unshared.iter().copied().collect(),
+            step_digest: self.ledger.params[0]
+                .iter()
+                .fold(0, |sum, param| param.version().step_digest.wrapping_add(sum)),
             means: vec![means.labels.clone()],
         });
         let weighted = if self.is_weighted() { ", weighted" } else { "" };
@@ -100,10 +103,7 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         let corrections =
             means.settle((model.world, &plan.means), plan.examples, &mut self.ledger)?;
         let roots = roots(terms, &totals).map(|mut roots| {
-            let more = corrections.roots.iter();
-            roots.extend(
-                more.filter_map(|(mean, extra)| Some((&**mean.base_node()?, extra.clone()))),
-            );
+            roots.extend(corrections.roots.iter().map(|(node, extra)| (&**node, extra.clone())));
             roots
         });
         self.last_pass(roots, &order, &plan, &mut team)?;
@@ -132,7 +132,7 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         self.model.check_replicas(&self.ledger.params)?;
         self.model.restore_agreement()?;
         let shares = Shares::new(self.model, batch, self.purpose)?;
-        let mut terms = self.note(shares.run(0, &loss)?, means, [0, shares.rounds])?;
+        let mut terms = self.note(shares.run(0, &loss)?, means, shares.rounds)?;
         let mut divisors = Vec::new();
         for round in 1..shares.rounds {
             if divisors.is_empty() {
@@ -146,7 +146,7 @@ impl<'a, M: Module + Sync> Step<'a, M> {
             })?;
             means.pull_apart(&self.model.modules, shares.examples * self.model.world.size())?;
             drop(terms);
-            terms = self.note(shares.run(round, &loss)?, means, [round, shares.rounds])?;
+            terms = self.note(shares.run(round, &loss)?, means, shares.rounds)?;
         }
         Ok((shares.examples, terms))
     }
@@ -155,10 +155,10 @@ impl<'a, M: Module + Sync> Step<'a, M> {
     fn note(
         &mut self,
         pieces: Vec<Piece<Loss>>,
-        all_means: &mut Means,
-        round: [usize; 2],
+        means: &mut Means,
+        rounds: usize,
     ) -> Result<Vec<Term>> {
-        let note = |Piece { replica, examples, output: (loss, weight), means }: Piece<Loss>| {
+        let note = |Piece { replica, examples, output: (loss, weight), batch }: Piece<Loss>| {
             let device = &self.model.devices[replica];
             let number = |x: &Tensor| x.detach().reshape(()).cast(DType::F64).to(device).0;
             let check = || {
@@ -173,7 +173,9 @@ impl<'a, M: Module + Sync> Step<'a, M> {
             };
             let blame = |error: Error| error.prefixed(&format!("the replica on {device}: "));
             let (loss, number, weight) = check().map_err(blame)?;
-            all_means.note(&loss, means, examples, round).map_err(blame)?;
+            if let Some(batch) = batch {
+                means.note(&loss, &batch, &self.ledger, rounds).map_err(blame)?;
+            }
             let factor = if weight.is_some() { 1.0 } else { examples as f64 };
             if !loss.node().is_some_and(|node| self.ledger.is_reached_from(node)) {
                 add(&mut self.constants[replica], Tensor::of(number.clone()));

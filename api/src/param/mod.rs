@@ -4,10 +4,10 @@ mod receipt;
 mod update;
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
-use cantus_autograd::{Leaf, LeafId, Level, Scope, remember};
+use cantus_autograd::{Leaf, LeafId, Level, Scope, remember_param};
 use cantus_runtime::Array;
 use parking_lot::Mutex;
 
@@ -26,9 +26,7 @@ struct Cell {
     is_buffer: bool,
     trainable: AtomicBool,
     history: Mutex<update::History>,
-    /// The fields of its [`Version`].
-    last_write: AtomicU64,
-    shared_steps: AtomicU64,
+    version: Mutex<Version>,
     /// The cells that moves and casts have made of one parameter, in a list that they all share.
     successors: OnceLock<Arc<Mutex<Vec<Weak<Cell>>>>>,
 }
@@ -68,7 +66,8 @@ impl Param {
             if let Some(value) = Scope::substitute(self.id()) {
                 return Ok(value);
             }
-            let (array, trainable) = remember(|| (self.array(), self.is_trainable()))?;
+            let (array, trainable) =
+                remember_param(self.id(), || (self.array(), self.is_trainable()))?;
             Ok(if trainable { self.0.leaf.track(array) } else { array.into() })
         })
     }
@@ -169,8 +168,7 @@ impl Param {
             is_buffer,
             trainable: AtomicBool::new(!is_buffer),
             history: Mutex::default(),
-            last_write: AtomicU64::new(0),
-            shared_steps: AtomicU64::new(0),
+            version: Mutex::default(),
             successors: OnceLock::new(),
         })))
     }

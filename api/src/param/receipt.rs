@@ -88,12 +88,17 @@ impl Receipt {
         }
     }
 
-    /// Fails with the oldest unreported skip on `device` of an update that this thread has made.
-    pub fn report_own(device: &Device) -> Result<()> {
-        let thread = Replica::calling_thread();
-        Self::report_first(|receipt| {
-            receipt.0.maker == thread && receipt.verdict().involves(device.0)
-        })
+    /// Waits for `device`, and fails with the oldest unreported skip there that this thread has made.
+    #[track_caller]
+    pub fn synchronize(device: &Device) -> Result<()> {
+        let (idle, thread) = (device.0.synchronize(), Replica::calling_thread());
+        let is_own = |own: &Self| own.0.maker == thread && own.verdict().involves(device.0);
+        // The loss of the device explains the skips that it has caused.
+        idle.inspect_err(|lost| {
+            let is_explained = |own: &Self| own.news().is_some_and(|e| e.kind() == lost.kind());
+            while Self::report_first(|own| is_own(own) && is_explained(own)).is_err() {}
+        })?;
+        Self::report_first(is_own)
     }
 
     /// Fails with the oldest unreported skip of a parameter whose current value is among `saved`.
@@ -103,11 +108,6 @@ impl Receipt {
             let mut values = cells.map(|cell| Param(cell).array());
             values.any(|value| saved.iter().any(|saved| saved.shares_storage_with(&value)))
         })
-    }
-
-    /// Notes that this thread is told of `cause` in another way, as it is of a lost device.
-    pub fn note_reported(cause: &Error) {
-        OPEN.lock().excuse(cause, Replica::calling_thread());
     }
 
     /// Waits for the update. If it has a skip to report, prints that, since its owner starts afresh.
@@ -147,22 +147,18 @@ impl Open {
     fn claim(&self, receipt: &Receipt) -> Result<()> {
         let Some(cause) = receipt.news() else { return Ok(()) };
         receipt.0.is_reported.store(true, Ordering::Relaxed);
-        self.excuse(&cause, receipt.0.maker);
-        Err(cause)
-    }
-
-    /// Covers the updates that `maker` has queued so far with a report of `cause`.
-    fn excuse(&self, cause: &Error, maker: ThreadId) {
-        let is_covered = |other: &&Receipt| other.0.only_buffers || other.0.maker == maker;
+        let is_covered =
+            |other: &&Receipt| other.0.only_buffers || other.0.maker == receipt.0.maker;
         for Receipt(other) in self.receipts.iter().filter(is_covered) {
             match other.verdict.outcome() {
                 None => other.excuses.lock().push(cause.clone()),
-                Some(Err(own)) if own.has_cause_of(cause) => {
+                Some(Err(own)) if own.has_cause_of(&cause) => {
                     other.is_reported.store(true, Ordering::Relaxed);
                 }
                 Some(_) => {}
             }
         }
+        Err(cause)
     }
 
     fn prune(&mut self) {

@@ -1,5 +1,6 @@
 //! Changing parameters: all of a commit's or none, and at most two updates ahead of the device.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -27,8 +28,12 @@ pub(crate) struct Change {
 pub(crate) struct Version {
     /// Grows with each write that is not known to be the same on all replicas. Later ones are larger.
     pub last_write: u64,
+    /// Whether that write went to other replicas too.
+    pub was_joint: bool,
     /// The steps that it has taken on gradients that were summed over replicas.
     pub shared_steps: u64,
+    /// A hash of the rates and factors of the last of those.
+    pub step_digest: u64,
 }
 
 /// A cell's updates.
@@ -174,22 +179,25 @@ impl Param {
     }
 
     pub(crate) fn version(&self) -> Version {
-        // Relaxed: a version is only compared, and values are read under the cell's lock.
-        let [last_write, shared_steps] =
-            [&self.0.last_write, &self.0.shared_steps].map(|count| count.load(Ordering::Relaxed));
-        Version { last_write, shared_steps }
+        *self.0.version.lock()
     }
 
     /// Notes one write of `params` that their replicas may not have had.
-    pub(crate) fn note_write<'a>(params: impl Iterator<Item = &'a Self>) {
+    pub(crate) fn note_write<'a>(params: impl Iterator<Item = &'a Self> + Clone) {
         static WRITES: AtomicU64 = AtomicU64::new(1);
-        let write = WRITES.fetch_add(1, Ordering::Relaxed);
-        params.for_each(|param| param.0.last_write.store(write, Ordering::Relaxed));
+        let (write, mut replicas) = (WRITES.fetch_add(1, Ordering::Relaxed), HashMap::new());
+        params.clone().for_each(|param| *replicas.entry(param.origin()).or_insert(0) += 1);
+        for param in params {
+            let mut version = param.0.version.lock();
+            version.last_write = write;
+            version.was_joint = replicas[&param.origin()] > 1;
+        }
     }
 
-    /// Notes a step that all its replicas have taken alike.
-    pub(crate) fn note_shared_step(&self) {
-        self.0.shared_steps.fetch_add(1, Ordering::Relaxed);
+    /// Notes a step that all its replicas in this process have taken alike.
+    pub(crate) fn note_shared_step(&self, digest: u64) {
+        let mut version = self.0.version.lock();
+        (version.shared_steps, version.step_digest) = (version.shared_steps + 1, digest);
     }
 }
 

@@ -9,6 +9,7 @@ use super::gather::{change_within, overwrite, spread_index, within};
 use super::shape::position_of;
 use super::{Valid, broadcast_shapes, composed, expand, op, primitive};
 use crate::args::{Index, Indices, Operand, Selector};
+use crate::parallel::Replica;
 use crate::{DType, Result, Tensor};
 
 /// What a list of indices selects.
@@ -57,6 +58,7 @@ impl Selection {
             let rest = &x.shape()[spans.len()..];
             let whole_axes = match selector {
                 Selector::Position(position) => {
+                    Replica::note_indexed(x, spans.len());
                     spans.push(Span::run(position_of(position, rest[0])?, 1));
                     0
                 }

@@ -4,6 +4,7 @@ use cantus_runtime::{MAX_PARTS, Op, Shape, Span, checked_len, ensure, error};
 
 use super::{composed, expand, op, primitive, several};
 use crate::args::{Axes, Int, Ints, axis_of, distinct_axes, size_of, sizes_of};
+use crate::parallel::Replica;
 use crate::{Result, Tensor};
 
 /// Fills in a size of -1 so that the shape has `count` elements.
@@ -185,6 +186,7 @@ impl Tensor {
     #[track_caller]
     pub fn select(&self, axis: impl Int, position: impl Int) -> Self {
         composed("select", [self], |[x]| {
+            Replica::note_indexed(x, x.axis(axis)?);
             Ok(x.narrow(axis, position_of(position.to_i64(), x.dim(axis)?)?, 1).squeeze(axis))
         })
     }
@@ -257,7 +259,10 @@ impl Tensor {
     pub fn unbind(&self, axis: impl Int) -> Result<Vec<Self>> {
         op("unbind", [self], |[x]| match x.dim(axis)? {
             0 => Ok(Vec::new()),
-            len => Ok(x.chunk_vec(len, axis)?.iter().map(|part| part.squeeze(axis)).collect()),
+            len => {
+                Replica::note_indexed(x, x.axis(axis)?);
+                Ok(x.chunk_vec(len, axis)?.iter().map(|part| part.squeeze(axis)).collect())
+            }
         })
     }
 

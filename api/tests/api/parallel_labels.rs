@@ -37,8 +37,12 @@ fn weighted(device: &Device) -> ClassLoss {
 #[test]
 fn a_mean_that_is_scaled_or_added_to_gives_the_loss_and_gradients_of_one_device() -> Result<()> {
     let scaler = optim::LossScaler::new(&Device::cpu(0))?;
-    let losses: [Loss; 8] = [
+    let losses: [Loss; 10] = [
         &Mlp::loss,
+        &|net, [x, y]| y.ne(NO).any(..).if_else(net.loss([x, y]), 0),
+        &|net, [x, y]| {
+            net.loss([x, y]) + y.eq(7).any(..).if_else(net.loss([x, &y.full_like(NO)]), 0)
+        },
         &|net, [x, y]| {
             net.logits(x).cross_entropy_with(y, weighted(&x.device().unwrap()).label_smoothing(0.1))
         },
@@ -75,8 +79,13 @@ fn a_batch_without_any_label_has_a_loss_of_nan_and_no_gradient() -> Result<()> {
 #[test]
 fn a_loss_that_cannot_be_weighted_fails_only_if_the_shares_are_out_of_proportion() -> Result<()> {
     let count = |y: &Tensor| y.ne(NO).sum_all();
-    let losses: [Loss; 4] = [
+    let losses: [Loss; 6] = [
         &|net, batch| net.loss(batch).sqrt(),
+        &|net, [x, y]| (net.logits(x).sum(-1) * y.ne(NO)).sum_all() / count(y).clamp_min(1),
+        &|net, [x, y]| {
+            net.logits(x).cross_entropy_with(y, ClassLoss::new().reduction(Reduction::Sum))
+                / count(y)
+        },
         &|net, batch| net.loss(batch) * net.out.weight.tensor().sum_all(),
         &|net, batch| net.loss(batch) * count(batch[1]),
         &|net, batch| match count(batch[1]).item::<i64>().unwrap() {
@@ -111,7 +120,7 @@ fn a_mean_for_each_position_is_weighted_and_one_for_each_example_is_not() -> Res
         let of = |row: usize| net.logits(&x.at(row)).broadcast_to([3, 3]).cross_entropy(&y.at(row));
         Tensor::stack(&Vec::from_iter((0..x.dim(0).unwrap()).map(of)), 0).mean_all()
     };
-    for split in [[2, 99], [4, 99], [2, 2]] {
+    for split in [[2, 99], [4, 99], [2, 2], [1, 1], [3, 1]] {
         compare(&sequences(), split, by_position)?;
         compare(&sequences(), split, by_example)?;
     }
@@ -126,8 +135,45 @@ fn a_loop_that_may_be_over_examples_or_over_heads_is_not_guessed_at() -> Result<
         };
         Tensor::stack(&Vec::from_iter((0..x.dim(0).unwrap()).map(of)), 0).mean_all()
     };
+    assert!(compare(&sequences(), [2, 99], unclear).is_err());
     compare(&sequences().abs().remainder(3), [3, 99], unclear)?;
     let error = compare(&sequences(), [3, 99], unclear).unwrap_err().to_string();
+    assert!(error.contains("`backward_weighted`"), "{error}");
+    Ok(())
+}
+
+#[test]
+fn a_penalty_over_a_constant_tensor_is_no_weighted_mean() -> Result<()> {
+    let loss: Loss = &|net, batch| {
+        let weight = net.out.weight.tensor();
+        net.loss(batch) + weight.square().sum_all() / weight.detach().abs().sum_all()
+    };
+    SPLITS.into_iter().try_for_each(|split| compare(&Tensor::from(UNEVEN), split, loss))
+}
+
+/// The loss of one of two heads, on labels that are no view of the batch.
+fn of_head(net: &Mlp, [x, y]: [&Tensor; 2], head: usize) -> Tensor {
+    let logits = [x.apply(&net.hidden), net.logits(x)][head].unsqueeze(1);
+    logits.tile([1, 3, 1]).flatten(0, 1).cross_entropy(&y.flip(1).flatten(0, 1))
+}
+
+#[test]
+fn heads_on_one_line_are_told_apart_on_any_thread() -> Result<()> {
+    let in_turn: Loss = &|net, batch| of_head(net, batch, 0) + of_head(net, batch, 1) * 3;
+    let on_threads: Loss = &|net, batch| {
+        let other = |head| {
+            std::thread::scope(|own| own.spawn(|| of_head(net, batch, head)).join().unwrap())
+        };
+        // The order differs between the shares.
+        let heads = if batch[0].dim(0).unwrap() == 2 { [0, 1] } else { [1, 0] };
+        heads.map(|head| other(head) * (1 + head)).into_iter().reduce(|a, b| a + b).unwrap()
+    };
+    for split in [[2, 99], [2, 2]] {
+        compare(&sequences(), split, in_turn)?;
+        compare(&sequences(), split, on_threads)?;
+    }
+    let one_each: Loss = &|net, batch| of_head(net, batch, batch[0].dim(0).unwrap() % 2);
+    let error = compare(&sequences(), [2, 99], one_each).unwrap_err().to_string();
     assert!(error.contains("`backward_weighted`"), "{error}");
     Ok(())
 }

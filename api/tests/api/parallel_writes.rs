@@ -76,6 +76,17 @@ fn a_loop_that_treats_all_replicas_alike_acts_once() -> Result<()> {
 }
 
 #[test]
+fn a_write_to_one_replica_after_a_load_into_all_reaches_all() -> Result<()> {
+    let state = io::state_of(&Mlp::new(&cpu()))?;
+    follows_the_plain_model(
+        |net, _| randomize(&net.out.weight, 5),
+        |model, _| {
+            io::load_module(&state, model).and_then(|()| randomize(&model.module().out.weight, 5))
+        },
+    )
+}
+
+#[test]
 fn an_optimizer_of_the_first_replica_alone_trains_all() -> Result<()> {
     let step = |net: &Mlp| plain_step(net, &mut optim::Adam::new(net.params(), 0.3));
     follows_the_plain_model(|net, _| step(net), |model, _| step(model.module()))

@@ -194,7 +194,10 @@ fn an_optimizer_fails_if_a_part_of_its_model_was_replaced() -> Result<()> {
         change(&mut clone)?;
         optimizer.step(&gradients(&model[..1])?)?;
         optimizer.step(&gradients(&model)?)?;
+        let old = model[1].clone();
         change(&mut model[1])?;
+        // As when it was tied to another layer, the old cell may still be in use.
+        assert!(optimizer.step(&gradients(&[old, model[1].clone()])?).is_err());
         let error = optimizer.step(&gradients(&model)?).unwrap_err().to_string();
         assert!(error.contains("was moved, cast or loaded"), "{error}");
         assert_eq!(model.each_ref().map(|p| values(&p.tensor())), [[0.0], [0.5]]);

@@ -79,8 +79,8 @@ impl Scope {
     /// The same, for any number of threads at once. A checkpoint cannot count their ops, so those save
     /// their values as usual.
     pub fn forked(mut self) -> Self {
-        if let Some(outermost) = self.frames.first() {
-            self.frames = vec![Frame::Fork { is_replay: outermost.is_replay() }];
+        if !self.frames.is_empty() {
+            self.frames = vec![Frame::Fork(self.frames.into())];
         }
         self
     }

@@ -34,7 +34,7 @@ thread_local! {
 }
 
 /// One entry of a scope by one worker.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(super) struct Guard {
     worker: usize,
     entry: u64,
@@ -46,7 +46,7 @@ impl Guard {
     pub fn post() -> Option<Self> {
         let worker = rayon_core::current_thread_index()?;
         let guard = Self { worker, entry: ENTRIES.replace(ENTRIES.get() + 1) };
-        guard.queue_jobs();
+        guard.queue_jobs(guard.entry);
         Some(guard)
     }
 
@@ -54,13 +54,16 @@ impl Guard {
         Scope::inspect(|scope| scope.guard)
     }
 
-    fn queue_jobs(self) {
+    /// The job in the worker's own queue serves this scope, and those around it from entry `outermost` on.
+    fn queue_jobs(self, outermost: u64) {
         if rayon_core::current_thread_has_pending_tasks() == Some(true) {
             // Thieves take the oldest task, so if one takes this job, those behind it are gone too.
             rayon_core::spawn(move || {
-                if Self::current() == Some(self) {
-                    self.stand_in();
-                }
+                let is_served = |current: &Self| {
+                    current.worker == self.worker
+                        && (outermost..=self.entry).contains(&current.entry)
+                };
+                Self::current().filter(is_served).inspect(|guard| guard.stand_in());
             });
         }
         if !IS_BROADCAST.replace(true) {
@@ -90,7 +93,8 @@ impl Guard {
                 }
             }
         });
-        self.queue_jobs();
+        // The jobs of enclosing scopes may have run meanwhile, to no effect.
+        self.queue_jobs(0);
         WAIT.set(Some([began, Instant::now()]));
     }
 }

@@ -186,3 +186,19 @@ fn a_parameter_outside_the_module_steps_only_on_a_gradient_that_was_chosen_for_i
         assert_eq!(outside.tensor().item::<f64>().unwrap(), -0.5);
     });
 }
+
+#[test]
+fn ranks_that_step_with_different_factors_fail_the_next_pass() {
+    on_ranks(&[2], |world| {
+        let model = DataParallel::new(Mlp::new(&cpu()), &[cpu()]).unwrap();
+        let mut optimizer = optim::Sgd::new(model.params(), 0.1);
+        let mut step = |factor: f64| {
+            let (_, mut gradients) = model.backward(Mlp::batch(1, &cpu()).each_ref(), Mlp::loss)?;
+            gradients.scale(factor);
+            optimizer.step(&gradients)
+        };
+        [0.5, 1.0 + world.rank() as f64].into_iter().try_for_each(&mut step).unwrap();
+        let error = step(1.0).unwrap_err().to_string();
+        assert!(error.contains("differs from that of rank 0"), "{error}");
+    });
+}

@@ -60,6 +60,22 @@ fn an_older_task_of_the_same_worker_is_not_in_its_scope() {
     assert_eq!(watch("the join", || outer.install(both)), (PLAIN, SCOPED));
 }
 
+/// Each of the older tasks takes a turn of its own, and each wait ends with the first.
+#[test]
+fn a_wait_in_an_inner_scope_leaves_the_outer_one_guarded() {
+    let ([outer, inner], weight) = ([pool(1), pool(1)], weight());
+    let (tell, told) = mpsc::channel();
+    let told = std::sync::Mutex::new(told);
+    let task = || {
+        tell.send(settings(&weight)).unwrap();
+        std::thread::sleep(Duration::from_millis(30));
+    };
+    let wait = || inner.install(|| told.lock().unwrap().recv().unwrap());
+    let waits = || no_grad(|| [autocast(DType::BF16, wait), wait(), wait()]);
+    let all = || rayon::join(|| rayon::join(|| rayon::join(waits, task).0, task).0, task).0;
+    assert_eq!(watch("the joins", || outer.install(all)), [PLAIN; 3]);
+}
+
 #[test]
 fn tasks_that_nest_parallel_work_in_their_scopes_keep_their_gradients() {
     let (pool, weight) = (pool(8), weight());
@@ -141,11 +157,14 @@ fn a_carried_scope_holds_on_other_threads() -> Result<()> {
 #[test]
 fn a_scope_that_is_carried_out_of_a_checkpoint_updates_once_and_cannot_draw() -> Result<()> {
     let (weight, count) = (weight(), Param::buffer(Tensor::from(0))?);
-    let own = count.clone();
+    let factor = Param::buffer(Tensor::from(3f32))?;
+    let (own, read) = (count.clone(), factor.clone());
     let counted = checkpoint(&weight.tensor(), move |x| {
         let scope = Scope::current();
-        elsewhere(|| scope.run(|| own.set(&(own.tensor() + 1)).map(|()| x * 3))).map(|y| y.square())
+        elsewhere(|| scope.run(|| own.set(&(own.tensor() + 1)).map(|()| x * read.tensor())))
+            .map(|y| y.square())
     })?;
+    factor.set(&Tensor::from(100f32))?;
     assert_eq!(counted.backward()?.wrt(&weight).item::<f32>()?, 18.0);
     assert_eq!(count.tensor().item::<i32>()?, 1);
     let drawn = checkpoint(&weight.tensor(), |x| Scope::current().run(|| x.dropout(0.5)));
@@ -156,9 +175,11 @@ fn a_scope_that_is_carried_out_of_a_checkpoint_updates_once_and_cannot_draw() ->
 #[test]
 fn a_draw_on_another_thread_fails_a_checkpoint_that_uses_it_and_no_other() -> Result<()> {
     let x = Tensor::ones(256, &Device::cpu(0)).requires_grad();
-    let used = checkpoint(&x, |x| elsewhere(|| x.dropout(0.5)).square());
-    let error = used.sum_all().backward().unwrap_err().to_string();
-    assert!(error.contains("had other results when it was recomputed"), "{error}");
+    for generator in [Generator::global(), Generator::new(3)] {
+        let used = checkpoint(&x, move |x| elsewhere(|| x.dropout_with(0.5, &generator)).square());
+        let error = used.sum_all().backward().unwrap_err().to_string();
+        assert!(error.contains("had other results when it was recomputed"), "{error}");
+    }
     let beside = checkpoint(&x, |x| {
         drop(elsewhere(|| Tensor::rand(1, &Device::cpu(0))));
         x.dropout(0.5).square()

@@ -5,92 +5,40 @@
 //! gives each mean a second cotangent that makes up the difference. Earlier ones have run their backward
 //! passes by then, and so keep each mean's gradients apart from the rest, to be scaled at the end.
 
+mod finding;
 mod weighing;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::LazyLock;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, LazyLock};
 
-use cantus_autograd::{Node, Pass, Slope, Value, interleaved_order, is_replaying, slopes};
+use cantus_autograd::{Node, Pass, Value, interleaved_order};
 use cantus_runtime::collective::Kind;
-use cantus_runtime::{Array, Call};
 
+pub(crate) use finding::class_mean;
+pub(super) use finding::{Batch, Watch};
+use finding::{Found, find};
 pub(super) use weighing::Label;
-use weighing::{Key, Role, Weighing};
+use weighing::{Key, Weighing};
 
+use super::World;
 use super::ledger::Ledger;
-use super::{Replica, World};
-use crate::tensor::Valid;
 use crate::{DType, Device, Module, Result, Tensor};
-
-/// The most means of a micro-batch whose gradients are kept apart. Each costs a backward pass and a copy
-/// of the gradients.
-const MOST_APART: usize = 4;
 
 /// Weighs the means of GPUs. On `cpu:0` their backward passes would wait behind a loader's work.
 static HOST: LazyLock<Device> = LazyLock::new(|| Device(cantus_cpu::spawn("cpu:weights")));
 
-/// A mean class loss that a replica's code has computed.
-pub(super) struct Mean {
-    value: Value,
-    weight: Tensor,
-    labels: Array,
-    /// The line that asked for it, which is the same on every rank.
-    site: u64,
-    is_of_one_example: bool,
-}
-
-/// `sum / weight`, the mean loss of `labels`. A replica's pass hears of it, and it is then zero rather than
-/// NaN if no label counts, since other shares may have some.
-pub(crate) fn class_mean(sum: &Tensor, weight: &Tensor, labels: Valid<'_>) -> Result<Tensor> {
-    // Under `vmap` each example has a mean of its own.
-    let is_recorded = |sum: &Value| sum.base_node().is_some() && sum.array().is_ok();
-    let replica = Replica::current().filter(|own| own.weighs_means);
-    let Some(replica) = replica.filter(|_| sum.0.as_ref().is_ok_and(is_recorded)) else {
-        return Ok(sum / weight);
-    };
-    let value = (sum / weight.eq(0).if_else(1, weight)).0?;
-    if let Some(means) = replica.means.lock().as_mut().filter(|_| !is_replaying()) {
-        let mut site = DefaultHasher::new();
-        Call::current_or("loss").site.hash(&mut site);
-        means.push(Mean {
-            value: value.clone(),
-            weight: weight.clone(),
-            labels: labels.value().storage().clone(),
-            site: site.finish(),
-            is_of_one_example: false,
-        });
-    }
-    Ok(Tensor::of(value))
-}
-
-impl Mean {
-    /// Notes whether its labels lie within one of the several examples of `batch`.
-    pub fn locate_labels(&mut self, batch: &[Tensor]) {
-        let layout = self.labels.layout();
-        let axes = layout.shape().iter().zip(layout.strides());
-        let reach: usize =
-            axes.map(|(len, step)| len.saturating_sub(1) * step.unsigned_abs()).sum();
-        let mut arrays = batch.iter().filter_map(|tensor| Some(tensor.0.as_ref().ok()?.storage()));
-        self.is_of_one_example = arrays.any(|all| {
-            all.shares_storage_with(&self.labels)
-                && all.shape()[0] > 1
-                && reach < all.layout().strides()[0].unsigned_abs()
-        });
-    }
-}
-
 /// A mean that the loss depends on linearly, in the round whose backward pass is still to come.
 struct Open {
     position: usize,
-    mean: Value,
-    /// The loss's slope by it, times its weight.
-    weighted_slope: Tensor,
+    node: Arc<Node>,
+    /// Its weight, and the loss's slope by it.
+    factors: [Tensor; 2],
 }
 
 /// The means of one step in this process.
 pub(super) struct Means {
-    host: Device,
+    /// The device of the first replica.
+    first: Device,
     pub labels: Vec<Label>,
     /// For each label, the mean's weight, the loss's slope by it, and its value, as `f64` on the host.
     numbers: Vec<Tensor>,
@@ -102,7 +50,7 @@ pub(super) struct Means {
 /// What the weights of all shares come to.
 pub(super) struct Corrections {
     /// Further cotangents, for the means of the last round.
-    pub roots: Vec<(Value, Value)>,
+    pub roots: Vec<(Arc<Node>, Value)>,
     /// What to add to the loss, if anything.
     pub loss: Option<Tensor>,
 }
@@ -110,61 +58,34 @@ pub(super) struct Corrections {
 impl Means {
     pub fn new(first: &Device) -> Self {
         let (labels, numbers, open, apart) = Default::default();
-        Self { host: first.clone(), labels, numbers, open, apart }
+        Self { first: first.clone(), labels, numbers, open, apart }
     }
 
-    /// Notes the means of a share of `examples`, in round `round` of `rounds`.
+    /// Notes the means in the loss of one of `rounds` micro-batches.
     pub fn note(
         &mut self,
         loss: &Value,
-        mut means: Vec<Mean>,
-        examples: usize,
-        [round, rounds]: [usize; 2],
+        batch: &Batch,
+        ledger: &Ledger,
+        rounds: usize,
     ) -> Result<()> {
-        let Some(root) = loss.node().filter(|_| !means.is_empty()) else { return Ok(()) };
-        if !self.host.0.is_host() {
-            self.host = HOST.clone();
-        }
-        let unit = Tensor::of(loss.clone()).valid()?.unit_cotangent()?;
-        let nodes: Vec<&Node> =
-            means.iter().filter_map(|m| Some(&**m.value.base_node()?)).collect();
-        let slopes = slopes(root, unit, &nodes)?;
-        let used = means.drain(..).zip(slopes).filter(|(_, slope)| !matches!(slope, Slope::Absent));
-        let used: Vec<(Mean, Slope)> = used.collect();
-        let (mut totals, mut so_far) = (HashMap::<_, usize>::new(), HashMap::<_, u64>::new());
-        used.iter().for_each(|(mean, _)| *totals.entry(mean.site).or_default() += 1);
-        let can_keep_apart = rounds == 1 || used.len() <= MOST_APART;
-        for (mean, slope) in used {
-            let repeats_by_example = examples > 1
-                && totals[&mean.site] % examples == 0
-                && mean.labels.shape().first() != Some(&examples);
-            let number = |x: &Tensor| x.detach().cast(DType::F64);
-            let (weight, value) = (number(&mean.weight), number(&Tensor::of(mean.value.clone())));
-            let (role, slope) = match slope {
-                _ if mean.is_of_one_example => (Role::OfOneExample, None),
-                _ if repeats_by_example => (Role::Unclear, None),
-                Slope::Constant(slope) if can_keep_apart && !mean.weight.is_tracked() => {
-                    (Role::Linear, Some(number(&Tensor::of(slope))))
-                }
-                _ => (Role::Nonlinear, None),
-            };
-            let repeat = so_far.entry(mean.site).and_modify(|count| *count += 1).or_default();
-            let (key, len) = ((mean.site, *repeat), mean.labels.layout().len());
-            let (position, is_last) = (self.labels.len(), round + 1 == rounds);
-            self.labels.push(Label { key, role, examples, len, is_last });
-            let numbers = [&weight, slope.as_ref().unwrap_or(&value), &value];
-            self.numbers.push(Tensor::stack(&numbers, 0).to(&self.host));
-            if let Some(slope) = slope {
-                self.open.push(Open { position, mean: mean.value, weighted_slope: slope * weight });
-            }
+        for Found { label, numbers, node } in find(loss, batch, ledger, rounds)? {
+            let position = self.labels.len();
+            self.labels.push(label);
+            self.numbers.push(Tensor::stack(&numbers, 0).to(self.host()));
+            let [weight, slope, _] = numbers;
+            self.open.extend(node.map(|node| Open { position, node, factors: [weight, slope] }));
         }
         Ok(())
     }
 
+    fn host(&self) -> &Device {
+        if self.first.0.is_host() { &self.first } else { &HOST }
+    }
+
     /// `order`, without the means whose gradients [`pull_apart`](Self::pull_apart) finds.
     pub fn stop_at_means<'a>(&self, mut order: Vec<&'a Node>) -> Vec<&'a Node> {
-        let nodes = self.open.iter().filter_map(|open| open.mean.base_node());
-        let means: HashSet<_> = nodes.map(std::sync::Arc::as_ptr).collect();
+        let means: HashSet<_> = self.open.iter().map(|open| Arc::as_ptr(&open.node)).collect();
         order.retain(|&node| !means.contains(&std::ptr::from_ref(node)));
         order
     }
@@ -174,13 +95,13 @@ impl Means {
     pub fn pull_apart(&mut self, replicas: &[impl Module], examples: usize) -> Result<()> {
         let open = std::mem::take(&mut self.open);
         let mut roots = BTreeMap::<Key, Vec<(&Node, Value)>>::new();
-        for Open { position, mean, weighted_slope } in &open {
+        for Open { position, node, factors: [weight, slope] } in &open {
             let label = &self.labels[*position];
             let guess = (label.len.max(1) * examples) as f64 / label.examples as f64;
             let (guess, _) =
                 self.apart.entry(label.key).or_insert_with(|| (guess, Ledger::new(replicas)));
-            let cotangent = (weighted_slope / *guess).cast(mean.dtype()).0?;
-            roots.entry(label.key).or_default().extend(mean.base_node().map(|n| (&**n, cotangent)));
+            let cotangent = (slope * weight / *guess).cast(node.spec().dtype).0?;
+            roots.entry(label.key).or_default().push((node, cotangent));
         }
         for (key, (_, ledger)) in &mut self.apart {
             let Some(roots) = roots.remove(key) else { continue };
@@ -210,7 +131,7 @@ impl Means {
         if count == 0 {
             return Ok(Corrections { roots: Vec::new(), loss: None });
         }
-        let host = if self.host.0.is_host() { &self.host } else { &*HOST };
+        let host = &self.host().clone();
         if world.size() > 1 {
             let zeros = |means: usize| Tensor::zeros(3 * means, (host, DType::F64));
             self.numbers.insert(0, zeros(before));
@@ -232,9 +153,9 @@ impl Means {
             own.rescale(&(weighed.at(at) * guess))?;
             ledger.absorb(own)?;
         }
-        let root = |Open { position, mean, .. }| {
-            let extra = weighed.at(before + position).cast(mean.dtype());
-            Ok((mean.clone(), extra.to(&Device(mean.device())).0?))
+        let root = |Open { position, node, .. }| {
+            let extra = weighed.at(before + position).cast(node.spec().dtype);
+            extra.to(&Device(node.spec().device)).0.map(|extra| (node, extra))
         };
         let roots = self.open.into_iter().map(root).collect::<Result<_>>()?;
         Ok(Corrections { roots, loss: Some(weighed.at(-1)) })

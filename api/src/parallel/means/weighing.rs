@@ -9,8 +9,8 @@ use crate::Result;
 /// Weights and slopes that differ by less than this fraction count as equal: they are sums in `f32`.
 const TOLERANCE: f64 = 1e-5;
 
-/// Tells which means of different shares are parts of one: a line of the program, and how often the
-/// share had passed it before.
+/// Tells which means of different shares are parts of one: a hash of their line of the program and
+/// their last layer, and how many such means come before them in the share.
 pub(super) type Key = (u64, u64);
 
 /// What a mean is to the loss of its share.
@@ -23,6 +23,8 @@ pub(in crate::parallel) enum Role {
     OfOneExample,
     /// It may be that, or one of several means over all examples.
     Unclear,
+    /// No class loss, but a sum over a tensor. That may be a count of its terms, or a constant.
+    Quotient,
 }
 
 /// What is known of a mean without its numbers.
@@ -34,22 +36,23 @@ pub(in crate::parallel) struct Label {
     pub(super) examples: usize,
     /// The number of its class labels, ignored ones too.
     pub(super) len: usize,
-    /// Whether it is of its process's last round.
-    pub(super) is_last: bool,
+    /// Whether the loss may leave it out, as for want of labels.
+    pub(super) is_guarded: bool,
 }
 
 impl Label {
     pub const WORDS: usize = 6;
-    const ROLES: [Role; 4] = [Role::Linear, Role::Nonlinear, Role::OfOneExample, Role::Unclear];
+    const ROLES: [Role; 5] =
+        [Role::Linear, Role::Nonlinear, Role::OfOneExample, Role::Unclear, Role::Quotient];
 
     pub fn encode(&self) -> [u64; Self::WORDS] {
-        let Self { key, role, examples, len, is_last } = *self;
-        [key.0, key.1, role as u64, examples as u64, len as u64, is_last.into()]
+        let Self { key, role, examples, len, is_guarded } = *self;
+        [key.0, key.1, role as u64, examples as u64, len as u64, is_guarded.into()]
     }
 
-    pub fn decode(&[site, repeat, role, examples, len, is_last]: &[u64; Self::WORDS]) -> Self {
+    pub fn decode(&[site, repeat, role, examples, len, is_guarded]: &[u64; Self::WORDS]) -> Self {
         let (role, examples, len) = (Self::ROLES[role as usize], examples as usize, len as usize);
-        Self { key: (site, repeat), role, examples, len, is_last: is_last == 1 }
+        Self { key: (site, repeat), role, examples, len, is_guarded: is_guarded == 1 }
     }
 }
 
@@ -65,16 +68,7 @@ pub(super) struct Weighing {
 }
 
 impl Weighing {
-    pub fn new(mut labels: Vec<Label>, examples: usize) -> Self {
-        // A share of one example cannot tell whether a mean is the example's or the share's. Others can.
-        let own = labels.iter().filter(|label| label.role == Role::OfOneExample);
-        let mut sites: Vec<u64> = own.map(|label| label.key.0).collect();
-        sites.dedup();
-        for label in labels.iter_mut().filter(|label| sites.contains(&label.key.0)) {
-            if label.examples == 1 && (label.is_last || label.role != Role::Linear) {
-                label.role = Role::OfOneExample;
-            }
-        }
+    pub fn new(labels: Vec<Label>, examples: usize) -> Self {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         labels.iter().enumerate().for_each(|(at, own)| groups.entry(own.key).or_default().push(at));
         Self { labels, examples, groups }
@@ -94,9 +88,13 @@ impl Weighing {
         self.labels.len() + self.groups.range(..key).count()
     }
 
-    /// Whether each mean is a term of every share's loss, or else each example's own.
+    /// Whether each class loss is a term of every share's loss, or else each example's own.
     pub fn is_regular(&self) -> bool {
-        let is_own = |parts: &[usize]| self.all_are(Role::OfOneExample, parts);
+        let is_own = |parts: &[usize]| {
+            [Role::OfOneExample, Role::Quotient]
+                .map(|role| self.all_are(role, parts))
+                .contains(&true)
+        };
         self.groups.values().all(|parts| self.is_a_term_of_all(parts) || is_own(parts))
     }
 
@@ -106,9 +104,9 @@ impl Weighing {
             ensure!(
                 self.can_be_right(key, parts, numbers),
                 Argument,
-                "ignored labels or class weights make the shares of this batch count unequally, and the \
-                 loss is not simply a multiple of their mean plus other terms; return a sum and its \
-                 weight to `backward_weighted`"
+                "ignored labels, class weights or a mask make the shares of this batch count unequally, and \
+                 the loss is not simply a multiple of a mean class loss plus other terms; return a sum \
+                 and its weight to `backward_weighted`"
             );
             let linear =
                 || parts.iter().copied().filter(|&at| self.labels[at].role == Role::Linear);
@@ -116,7 +114,8 @@ impl Weighing {
             let examples: f64 = linear().map(|at| self.labels[at].examples as f64).sum();
             if weight == 0.0 {
                 // The mean of no labels is NaN, and has no gradient.
-                correction += if examples > 0.0 { f64::NAN } else { 0.0 };
+                correction +=
+                    if linear().any(|at| !self.labels[at].is_guarded) { f64::NAN } else { 0.0 };
                 continue;
             }
             output[self.labels.len() + group] = examples / weight / batch;
@@ -145,26 +144,27 @@ impl Weighing {
 
     /// Whether the parts can be weighted, or weigh what their examples do and so need not be.
     fn can_be_right(&self, key: &Key, parts: &[usize], numbers: &[Numbers]) -> bool {
-        if self.is_a_term_of_all(parts) && are_level(parts.iter().map(|&at| numbers[at][1])) {
+        let (label, weight) = (|at: usize| self.labels[at], |at: usize| numbers[at][0]);
+        let each = || parts.iter().copied();
+        let counting = each().filter(|&at| weight(at) != 0.0 || !label(at).is_guarded);
+        if self.is_a_term_of_all(parts) && are_level(counting.map(|at| numbers[at][1])) {
             return true;
         }
-        let (label, weight) = (|at: usize| self.labels[at], |at: usize| numbers[at][0]);
-        let with_roles = |roles: [Role; 2]| {
-            parts.iter().copied().filter(move |&at| roles.contains(&label(at).role))
-        };
-        let of_shares = with_roles([Role::Linear, Role::Nonlinear]);
-        let by_labels = with_roles([Role::Unclear; 2]).map(|at| weight(at) / label(at).len as f64);
-        let is_a_loop = || {
-            let first = self.groups.get(&(key.0, 0)).into_iter().flatten();
-            first.map(|&at| label(at).role).any(|r| matches!(r, Role::OfOneExample | Role::Unclear))
-        };
+        let of_shares = || each().filter(|&at| label(at).role != Role::OfOneExample);
+        let follow_examples =
+            are_level(of_shares().map(|at| weight(at) / label(at).examples as f64));
+        if self.all_are(Role::Quotient, parts) {
+            return follow_examples || are_level(each().map(weight));
+        }
+        let first = &self.groups[&(key.0, 0)];
+        if first.iter().any(|&at| matches!(label(at).role, Role::OfOneExample | Role::Unclear)) {
+            // This may be a loop over examples, so its parts need not cover the shares' labels.
+            return are_level(of_shares().map(|at| weight(at) / label(at).len as f64));
+        }
         // A share that lacks the mean may have left it out for want of labels.
-        let is_complete = self.is_in_every_share(parts)
-            || is_a_loop()
-            || parts.iter().all(|&at| weight(at) == label(at).len as f64);
-        is_complete
-            && are_level(of_shares.map(|at| weight(at) / label(at).examples as f64))
-            && are_level(by_labels)
+        let is_complete =
+            self.is_in_every_share(parts) || each().all(|at| weight(at) == label(at).len as f64);
+        is_complete && follow_examples
     }
 }
 

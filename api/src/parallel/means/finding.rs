@@ -1,0 +1,186 @@
+//! Finds the means in the graph of a share's loss, and tells what each is to it.
+//!
+//! A class loss leaves a note on its node. So it is found whichever thread has computed it, and the order
+//! of the means follows from the graph alone.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+
+use cantus_autograd::{Node, Value, divisor_of_sum, slopes, topological_order};
+use cantus_runtime::Array;
+
+use super::weighing::{Label, Role};
+use crate::parallel::Replica;
+use crate::parallel::ledger::Ledger;
+use crate::tensor::Valid;
+use crate::{DType, Result, Tensor};
+
+/// The most means of a micro-batch whose gradients are kept apart. Each costs a backward pass and a copy
+/// of the gradients.
+const MOST_APART: usize = 4;
+
+/// How many [`Watch`]es there are. Relaxed: a pass hands its work to other threads after it has counted.
+static WATCHES: AtomicUsize = AtomicUsize::new(0);
+
+/// While there is one, class losses leave their notes. Otherwise those would only keep labels alive.
+pub(in crate::parallel) struct Watch(());
+
+impl Watch {
+    pub fn begin() -> Self {
+        WATCHES.fetch_add(1, Ordering::Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        WATCHES.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// What a mean class loss leaves on its node.
+struct Note {
+    node: Weak<Node>,
+    value: Tensor,
+    weight: Tensor,
+    has_learned_weights: bool,
+    labels: Array,
+}
+
+/// `sum / weight`, the mean loss of `labels`. In a replica's pass it is zero rather than NaN if no label
+/// counts, since other shares may have some.
+pub(crate) fn class_mean(sum: &Tensor, weight: &Tensor, labels: Valid<'_>) -> Result<Tensor> {
+    // Under `vmap` each example has a mean of its own.
+    if !sum.0.as_ref().is_ok_and(|sum| sum.base_node().is_some() && sum.array().is_ok()) {
+        return Ok(sum / weight);
+    }
+    let mean = match Replica::current().is_some_and(|own| own.weighs_means) {
+        true => sum / weight.eq(0).if_else(1, weight),
+        false => sum / weight,
+    };
+    if WATCHES.load(Ordering::Relaxed) > 0
+        && let Some(node) = mean.valid()?.value().base_node()
+    {
+        node.annotate(Note {
+            node: Arc::downgrade(node),
+            value: mean.detach(),
+            weight: weight.detach(),
+            has_learned_weights: weight.is_tracked(),
+            labels: labels.value().storage().clone(),
+        });
+    }
+    Ok(mean)
+}
+
+/// The tensors of one micro-batch.
+pub(in crate::parallel) struct Batch {
+    examples: usize,
+    tensors: Vec<Array>,
+    /// See [`Replica::note_indexed`].
+    indexed: Vec<Array>,
+}
+
+impl Batch {
+    pub fn new(examples: usize, tensors: &[Tensor], indexed: Vec<Array>) -> Self {
+        let tensors = tensors.iter().filter_map(|x| Some(x.0.as_ref().ok()?.storage().clone()));
+        Self { examples, tensors: tensors.collect(), indexed }
+    }
+
+    /// Whether `labels` were taken from one example of it.
+    fn has_in_one_example(&self, labels: &Array) -> bool {
+        if self.examples == 1 {
+            return self.indexed.iter().any(|all| all.shares_storage_with(labels));
+        }
+        let axes = labels.shape().iter().zip(labels.layout().strides());
+        let reach: usize =
+            axes.map(|(len, step)| len.saturating_sub(1) * step.unsigned_abs()).sum();
+        let holds = |all: &Array| reach < all.layout().strides()[0].unsigned_abs();
+        self.tensors.iter().any(|all| all.shares_storage_with(labels) && holds(all))
+    }
+}
+
+/// A mean in the graph of a loss.
+pub(super) struct Found {
+    pub label: Label,
+    /// Its weight, the loss's slope by it, and its value, as `f64`.
+    pub numbers: [Tensor; 3],
+    /// Its node, if it is [linear](Role::Linear).
+    pub node: Option<Arc<Node>>,
+}
+
+/// The means that `loss` depends on, in one of `rounds` micro-batches.
+pub(super) fn find(
+    loss: &Value,
+    batch: &Batch,
+    ledger: &Ledger,
+    rounds: usize,
+) -> Result<Vec<Found>> {
+    let order = topological_order(loss.node().map(|root| &**root));
+    let (examples, mut found) = (batch.examples, Vec::new());
+    let number = |x: &Tensor| x.detach().reshape(()).cast(DType::F64);
+    // A line may compute the losses of several heads, which their last layers tell apart.
+    let site = |node: &Node| {
+        let mut hasher = DefaultHasher::new();
+        (node.call().site, ledger.nearest_param(node)).hash(&mut hasher);
+        hasher.finish()
+    };
+
+    let notes: Vec<(&Node, &Note, u64)> =
+        order.iter().filter_map(|&node| Some((node, node.note()?, site(node)))).collect();
+    let slopes = match notes.is_empty() {
+        true => Vec::new(),
+        false => {
+            let unit = Tensor::of(loss.clone()).valid()?.unit_cotangent()?;
+            slopes(&order, unit, &Vec::from_iter(notes.iter().map(|note| note.0)))?
+        }
+    };
+    let (totals, mut so_far) = (counts(notes.iter().map(|note| note.2)), HashMap::new());
+    let can_keep_apart = rounds == 1 || notes.len() <= MOST_APART;
+    for ((_, note, site), slope) in notes.into_iter().zip(slopes) {
+        let repeats_by_example = examples > 1
+            && totals[&site] % examples == 0
+            && note.labels.shape().first() != Some(&examples);
+        let (role, slope) = match slope {
+            _ if batch.has_in_one_example(&note.labels) => (Role::OfOneExample, None),
+            _ if repeats_by_example => (Role::Unclear, None),
+            Some(slope) if can_keep_apart && !note.has_learned_weights => {
+                (Role::Linear, Some(slope))
+            }
+            _ => (Role::Nonlinear, None),
+        };
+        let repeat = *so_far.entry(site).and_modify(|count| *count += 1).or_insert(0);
+        let is_guarded = slope.as_ref().is_some_and(|slope| slope.is_guarded);
+        let (len, value) = (note.labels.layout().len(), number(&note.value));
+        found.push(Found {
+            label: Label { key: (site, repeat), role, examples, len, is_guarded },
+            node: note.node.upgrade().filter(|_| role == Role::Linear),
+            numbers: [
+                number(&note.weight),
+                slope.map_or_else(|| value.clone(), |slope| number(&Tensor::of(slope.value))),
+                value,
+            ],
+        });
+    }
+
+    let mut quotients = Vec::new();
+    for &node in order.iter().filter(|node| node.call().name == "div") {
+        quotients.extend(divisor_of_sum(node)?.map(|divisor| (site(node), divisor)));
+    }
+    // One that is repeated may be each example's own.
+    let totals = counts(quotients.iter().map(|quotient| quotient.0));
+    for (site, divisor) in quotients.into_iter().filter(|quotient| totals[&quotient.0] == 1) {
+        let label =
+            Label { key: (site, 0), role: Role::Quotient, examples, len: 1, is_guarded: false };
+        let divisor = number(&Tensor::of(divisor));
+        found.push(Found { label, numbers: [(); 3].map(|()| divisor.clone()), node: None });
+    }
+    Ok(found)
+}
+
+fn counts(sites: impl Iterator<Item = u64>) -> HashMap<u64, usize> {
+    let mut counts = HashMap::new();
+    sites.for_each(|site| *counts.entry(site).or_default() += 1);
+    counts
+}
