@@ -4,8 +4,9 @@
 //! launched jobs count too. Only callers wait for room. Wakers run, and jobs are dropped, outside
 //! the lock, because either may come back to this mailbox.
 //!
-//! Blocked threads are woken one at a time, and each wakes the next while there is room. Waking all
-//! would cost a context switch for every thread, however few of them fit.
+//! Blocked threads are woken a few at a time, oldest first, and each wakes the next if the queue is short.
+//! Waking all would cost a context switch for every thread, however few of them fit. A place is kept for
+//! each until it runs, or callers that are running already would take them all.
 
 use std::collections::VecDeque;
 use std::task::{Poll, Waker};
@@ -15,6 +16,9 @@ use super::signal::enlist;
 use crate::sync::{
     AtomicBool, CachePadded, Condvar, Mutex, MutexGuard, Ordering, spin_until, wake,
 };
+
+/// The actor wakes one blocked thread for this many finished jobs. More would be fairer, and slower.
+const JOBS_PER_WAKE: usize = 32;
 
 /// An amount of unfinished work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,8 +67,10 @@ struct State<J> {
     closed: bool,
     /// Tasks are all woken at once, since one that has been cancelled would wake no other.
     awaiting_room: Vec<Waker>,
-    /// How many threads wait on each of `room`.
+    /// How many threads wait on each of `room`, and have not been woken.
     blocked: [usize; 2],
+    /// The places that are kept for those that have been.
+    reserved: usize,
     /// The jobs that have finished since room was last handed out.
     freed: usize,
 }
@@ -93,6 +99,7 @@ impl<J> Mailbox<J> {
             closed: false,
             awaiting_room: Vec::new(),
             blocked: [0; 2],
+            reserved: 0,
             freed: 0,
         };
         Self {
@@ -121,6 +128,10 @@ impl<J> Mailbox<J> {
         let mut state = self.state.lock();
         if may_block && !self.admits(&state, bytes > 0) {
             self.block(&mut state, bytes > 0);
+            // Otherwise the actor has work enough, and this job brings it back to hand out more room.
+            if state.closed || state.load.ops + state.reserved < self.limit.ops / 2 {
+                self.unblock_one(&mut state);
+            }
         }
         if state.closed {
             drop(state);
@@ -140,13 +151,15 @@ impl<J> Mailbox<J> {
         let mut state = self.state.lock();
         if !self.admits(&state, false) {
             self.block(&mut state, false);
+            self.unblock_one(&mut state);
         }
     }
 
     /// Ready when a job would be admitted at once.
     pub fn poll_room(&self, brings_bytes: bool, waker: &Waker) -> Poll<()> {
         let mut state = self.state.lock();
-        if self.admits(&state, brings_bytes) {
+        // Nobody would wake a task when a place that was kept is not taken after all.
+        if self.fits(&state, 0, brings_bytes) {
             return Poll::Ready(());
         }
         enlist(&mut state.awaiting_room, waker);
@@ -199,8 +212,9 @@ impl<J> Mailbox<J> {
         let has_bytes_again = lacked_bytes && state.load.bytes < self.limit.bytes;
         let worth_waking = idle || state.freed > self.limit.ops / 2 || has_bytes_again;
         if worth_waking && state.load.ops < self.limit.ops {
-            state.freed = 0;
-            self.unblock_one(&state);
+            for _ in 0..=std::mem::take(&mut state.freed) / JOBS_PER_WAKE {
+                self.unblock_one(&mut state);
+            }
             if !state.awaiting_room.is_empty() {
                 let wakers = std::mem::take(&mut state.awaiting_room);
                 drop(state);
@@ -231,27 +245,38 @@ impl<J> Mailbox<J> {
         !state.closed
     }
 
-    /// One job may overshoot the byte limit, or a large upload could never enter.
     fn admits(&self, state: &State<J>, brings_bytes: bool) -> bool {
-        let bytes_fit = !brings_bytes || state.load.bytes < self.limit.bytes;
-        state.closed || (state.load.ops < self.limit.ops && bytes_fit)
+        self.fits(state, state.reserved, brings_bytes)
     }
 
+    /// One job may overshoot the byte limit, or a large upload could never enter.
+    fn fits(&self, state: &State<J>, reserved: usize, brings_bytes: bool) -> bool {
+        let bytes_fit = !brings_bytes || state.load.bytes < self.limit.bytes;
+        state.closed || (state.load.ops + reserved < self.limit.ops && bytes_fit)
+    }
+
+    /// Sleeps until a job is admitted, which it is not now. The condition variable never wakes by itself.
     #[cold]
     fn block(&self, state: &mut MutexGuard<'_, State<J>>, brings_bytes: bool) {
         let kind = usize::from(brings_bytes);
-        state.blocked[kind] += 1;
-        while !self.admits(state, brings_bytes) {
+        loop {
+            state.blocked[kind] += 1;
             self.room[kind].wait(state);
+            state.reserved -= 1;
+            // A permit's jobs, or other threads' bytes, may have come first.
+            if self.admits(state, brings_bytes) {
+                return;
+            }
+            self.unblock_one(state);
         }
-        state.blocked[kind] -= 1;
-        self.unblock_one(state);
     }
 
     /// Wakes the thread of each kind that has waited longest, if its job fits.
-    fn unblock_one(&self, state: &State<J>) {
+    fn unblock_one(&self, state: &mut State<J>) {
         for (kind, room) in self.room.iter().enumerate() {
             if state.blocked[kind] > 0 && self.admits(state, kind == 1) {
+                state.blocked[kind] -= 1;
+                state.reserved += 1;
                 room.notify_one();
             }
         }
