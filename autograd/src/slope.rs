@@ -47,7 +47,7 @@ pub fn slopes(order: &[&Node], cotangent: Value, nodes: &[&Node]) -> Result<Vec<
     nodes.iter().map(slope).collect()
 }
 
-/// The divisor, if `node` is one number: a sum, over a tensor that has no gradient.
+/// The divisor, if `node` has no axes and is a sum, over a tensor that has no gradient.
 pub fn divisor_of_sum(node: &Node) -> Result<Option<Value>> {
     let (Some(ScalarOp::Div), [Some(numerator), None]) = (scalar_op(node), &node.edges[..]) else {
         return Ok(None);
@@ -58,8 +58,7 @@ pub fn divisor_of_sum(node: &Node) -> Result<Option<Value>> {
     let source = chain.find(|node| !passes_on(node)).map(|node| &node.source);
     let is_sum =
         matches!(source, Some(Source::Applied(Primitive::Op(Op::Reduce(Reduction::Sum, _)))));
-    let is_number = node.spec().shape.iter().all(|&len| len == 1);
-    (is_sum && is_number).then(|| node.saved(true)?.input(1)).transpose()
+    (is_sum && node.spec().shape.is_empty()).then(|| node.saved(true)?.input(1)).transpose()
 }
 
 fn scalar_op(node: &Node) -> Option<ScalarOp> {

@@ -6,12 +6,13 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::thread;
 
 use cantus_runtime::{ensure, error};
 use crossbeam_channel::{Receiver, bounded};
 use parking_lot::Mutex;
+use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 use super::loader::Cursor;
 use super::order::Order;
@@ -25,6 +26,13 @@ const MOST_AHEAD: usize = 1024;
 
 /// The indices that the workers hold are outside every memory limit.
 const MOST_IN_HAND: usize = 1 << 25;
+
+/// Runs the datasets of loaders that are iterated in rayon tasks. A dataset may use rayon too, and the
+/// global pool's workers may all be waiting for batches.
+static OWN_POOL: LazyLock<Result<ThreadPool>> = LazyLock::new(|| {
+    let builder = ThreadPoolBuilder::new().thread_name(|i| format!("cantus-data-pool-{i}"));
+    builder.build().map_err(|cause| error!(Dataset, "cannot start a worker: {cause}"))
+});
 
 /// The rest of an epoch, from [`Loader::batches`].
 ///
@@ -65,6 +73,8 @@ impl<T: Tree + Send + 'static> Batches<T> {
             Argument,
             "{count} workers with {each} examples each are over the limit of {MOST_IN_HAND} in all"
         );
+        let pool = rayon_core::current_thread_index().map(|_| OWN_POOL.as_ref());
+        let pool = pool.transpose().map_err(Clone::clone)?;
         let spawn = |worker: usize| {
             // The batch in a worker's hands is one of those that it is ahead.
             let (sender, receiver) = bounded(ahead - 1);
@@ -72,7 +82,9 @@ impl<T: Tree + Send + 'static> Batches<T> {
             let work = move || {
                 for batch in (first + worker..order.batches()).step_by(count) {
                     let selection = order.select(Position { epoch, batch });
-                    let loaded = load(&*dataset, &selection, device.as_ref())
+                    let fetch = || load(&*dataset, &selection, device.as_ref());
+                    let loaded = pool
+                        .map_or_else(fetch, |pool| pool.install(fetch))
                         .map_err(|e| e.prefixed(&format!("batch {batch} of epoch {epoch}: ")));
                     if sender.send(loaded).is_err() {
                         break;

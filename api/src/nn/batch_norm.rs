@@ -10,7 +10,7 @@ use crate::{DType, Forward, Module, Param, Result, Tensor};
 
 /// Normalises each channel of `[batch, channels, ..]`, with any number of further axes.
 ///
-/// Training uses the batch's statistics and updates the running ones, which evaluation uses. A batch
+/// Training uses the batch's statistics and updates the running ones, which evaluation uses. An input
 /// that has failed, or that would make one of them infinite or NaN, leaves them all as they were.
 ///
 /// ```

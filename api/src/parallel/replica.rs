@@ -17,14 +17,14 @@ pub(crate) struct Replica {
     pub(super) lane: Mutex<Option<Lane>>,
     /// Whether the pass weights its class losses by their labels.
     pub(super) weighs_means: bool,
-    /// While a micro-batch runs, the tensors of one row that its code has taken that row from.
-    taken: Mutex<Option<Vec<Array>>>,
+    /// While a micro-batch runs: its size, and the tensors of as many rows that were indexed by row.
+    indexed: Mutex<Option<(usize, Vec<Array>)>>,
 }
 
 impl Replica {
     pub(super) fn new(lane: Option<Lane>, weighs_means: bool) -> Arc<Self> {
         let (caller, lane) = (Self::calling_thread(), Mutex::new(lane));
-        Arc::new(Self { caller, lane, weighs_means, taken: Mutex::default() })
+        Arc::new(Self { caller, lane, weighs_means, indexed: Mutex::default() })
     }
 
     pub fn current() -> Option<Arc<Self>> {
@@ -36,26 +36,28 @@ impl Replica {
         Self::current().map_or_else(|| thread::current().id(), |replica| replica.caller)
     }
 
-    /// Notes that `x` is indexed by a position along `axis`. That is all that tells a loop over a share of one
-    /// example from code for the whole share.
+    /// Notes that `x` is indexed by a position along `axis`, which may be a loop over the share's examples.
     pub fn note_indexed(x: Valid<'_>, axis: usize) {
         if axis == 0
-            && x.shape()[0] == 1
             && let Some(replica) = Self::current().filter(|own| own.weighs_means)
-            && let Some(taken) = &mut *replica.taken.lock()
+            && let Some((examples, indexed)) = &mut *replica.indexed.lock()
+            && x.dtype().is_int()
+            && x.shape()[0] == *examples
         {
-            taken.push(x.value().storage().clone());
+            indexed.push(x.value().storage().clone());
         }
     }
 
-    /// Runs one micro-batch under `scope`, and also returns what was [indexed](Self::note_indexed).
+    /// Runs a micro-batch of `examples` under `scope`, and also returns what was
+    /// [indexed](Self::note_indexed).
     pub(super) fn run<T>(
         self: &Arc<Self>,
         scope: Scope,
+        examples: usize,
         body: impl FnOnce() -> T,
     ) -> (T, Vec<Array>) {
-        *self.taken.lock() = Some(Vec::new());
+        *self.indexed.lock() = Some((examples, Vec::new()));
         let output = scope.in_replica(self.clone()).run(body);
-        (output, self.taken.lock().take().unwrap_or_default())
+        (output, self.indexed.lock().take().unwrap_or_default().1)
     }
 }

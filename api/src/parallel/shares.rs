@@ -112,13 +112,15 @@ impl<'a, M: Sync, const N: usize> Shares<'a, M, N> {
             let tensors = tensors.each_ref().map(|x| x.narrow(0, rows.start, rows.len()));
             (!rows.is_empty()).then_some(move || {
                 let user = || Call::suspend(|| run(&modules[replica], tensors.each_ref()));
-                let (output, taken) = own.run(scope.clone(), user);
-                let batch = is_watched.then(|| Batch::new(rows.len(), &tensors, taken));
+                let (output, indexed) = own.run(scope.clone(), rows.len(), user);
+                let batch = is_watched.then(|| Batch::new(rows.len(), &tensors, indexed));
                 Piece { replica, examples: rows.len(), output, batch }
             })
         });
-        // A checkpoint counts ops in their order, and under a permit no queue is ever full.
-        if is_in_checkpoint() || !may_wait_for_room() {
+        // A checkpoint counts ops in their order, and under a permit no queue is ever full. A rayon worker
+        // must not wait for threads, since their code may need the pool's workers.
+        let is_on_rayon = rayon_core::current_thread_index().is_some();
+        if is_in_checkpoint() || !may_wait_for_room() || is_on_rayon {
             return Ok(jobs.map(|job| job()).collect());
         }
         let first = jobs.next();

@@ -51,7 +51,7 @@ impl Param {
     /// It also revives a parameter whose own value has failed.
     #[track_caller]
     pub fn set(&self, value: &Tensor) -> Result<()> {
-        Self::update_all(&[(self, value)])
+        serve("Param::set", &[value], || Self::update_all(&[(self, value)]))
     }
 
     /// Queues new values for several parameters, on any devices: all of them change, or none. On `Err`

@@ -89,7 +89,7 @@ fn a_loss_that_cannot_be_weighted_fails_only_if_the_shares_are_out_of_proportion
         &|net, batch| net.loss(batch) * net.out.weight.tensor().sum_all(),
         &|net, batch| net.loss(batch) * count(batch[1]),
         &|net, batch| match count(batch[1]).item::<i64>().unwrap() {
-            0 => net.logits(batch[0]).sum_all() * 0,
+            0 => net.logits(batch[0]).mean_all(),
             _ => net.loss(batch),
         },
     ];
@@ -120,7 +120,12 @@ fn a_mean_for_each_position_is_weighted_and_one_for_each_example_is_not() -> Res
         let of = |row: usize| net.logits(&x.at(row)).broadcast_to([3, 3]).cross_entropy(&y.at(row));
         Tensor::stack(&Vec::from_iter((0..x.dim(0).unwrap()).map(of)), 0).mean_all()
     };
+    let edited: Loss = &|net, [x, y]| by_example(net, [x, &y.clamp_max(1)]);
+    let by_hand: Loss =
+        &|net, [x, y]| ((net.logits(x) * y.ne(NO)).sum(1) / y.ne(NO).sum(1)).mean_all();
     for split in [[2, 99], [4, 99], [2, 2], [1, 1], [3, 1]] {
+        compare(&sequences(), split, edited)?;
+        compare(&sequences(), split, by_hand)?;
         compare(&sequences(), split, by_position)?;
         compare(&sequences(), split, by_example)?;
     }
@@ -176,4 +181,18 @@ fn heads_on_one_line_are_told_apart_on_any_thread() -> Result<()> {
     let error = compare(&sequences(), [2, 99], one_each).unwrap_err().to_string();
     assert!(error.contains("`backward_weighted`"), "{error}");
     Ok(())
+}
+
+#[test]
+fn a_share_without_labels_on_another_thread_needs_the_scope() -> Result<()> {
+    fn elsewhere(work: impl FnOnce() -> Tensor + Send) -> Tensor {
+        std::thread::scope(|threads| threads.spawn(work).join().unwrap())
+    }
+    let labels = Tensor::from(UNEVEN);
+    let error = compare(&labels, [3, 99], &|net, batch| elsewhere(|| net.loss(batch))).unwrap_err();
+    assert!(error.to_string().contains("Scope::current()"), "{error}");
+    compare(&labels, [3, 99], &|net, batch| {
+        let scope = cantus::transform::Scope::current();
+        elsewhere(|| scope.run(|| net.loss(batch)))
+    })
 }

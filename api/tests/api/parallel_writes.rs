@@ -55,7 +55,8 @@ fn a_set_a_load_or_a_step_on_any_one_replica_reaches_all() -> Result<()> {
     let other = Mlp::new(&cpu());
     halve(&other)?;
     let state = io::state_of(&other)?;
-    let writes: [&dyn Fn(&Mlp, &mut optim::Adam) -> Result<()>; 3] = [
+    type Write<'a> = &'a dyn Fn(&Mlp, &mut optim::Adam) -> Result<()>;
+    let writes: [Write; 3] = [
         &|net, _| randomize(&net.out.weight, 5),
         &|net, _| io::load_module(&state, net),
         &plain_step,

@@ -172,7 +172,8 @@ fn what_nobody_has_asked_about_is_printed_at_exit() -> Result<()> {
 #[test]
 fn an_optimizer_fails_if_a_part_of_its_model_was_replaced() -> Result<()> {
     let (device, other) = (own_device(), own_device());
-    let changes: [&dyn Fn(&mut Param) -> Result<()>; 4] = [
+    type Change<'a> = &'a dyn Fn(&mut Param) -> Result<()>;
+    let changes: [Change; 4] = [
         &|part| part.move_to(&other),
         &|part| part.cast_to(DType::F64),
         &|part| part.move_to(&other).and_then(|()| part.move_to(&device)),

@@ -231,3 +231,30 @@ fn a_read_in_a_kernels_task_is_an_error_on_any_of_its_threads() {
     });
     assert_eq!(y.wait().unwrap_err().kind(), ErrorKind::Kernel);
 }
+
+#[test]
+fn datasets_and_replicas_may_use_rayon_while_every_worker_waits_for_them() {
+    fn ten() -> f32 {
+        (0..5u8).into_par_iter().map(f32::from).sum()
+    }
+    struct Tens;
+    impl Dataset for Tens {
+        type Item = Tensor;
+
+        fn len(&self) -> usize {
+            4
+        }
+
+        fn get(&self, _: usize, _: &Generator) -> Result<Tensor> {
+            Ok(Tensor::from(ten()))
+        }
+    }
+    let model = DataParallel::new(weight(), &[Device::cpu(0), Device::cpu(1)]).unwrap();
+    let task = |_| {
+        let batch = data::Loader::new(Tens, 4).batches()?.next().unwrap()?;
+        model.backward([&batch], |own, [x]| (own.tensor() * x).mean_all() * ten())?.0.item()
+    };
+    let tasks = || (0..4 * rayon::current_num_threads()).into_par_iter().map(task).collect();
+    let losses: Result<Vec<f32>> = watch("the tasks", tasks);
+    assert!(losses.unwrap().iter().all(|&loss| loss == 100.0));
+}

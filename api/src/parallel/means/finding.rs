@@ -90,8 +90,10 @@ impl Batch {
 
     /// Whether `labels` were taken from one example of it.
     fn has_in_one_example(&self, labels: &Array) -> bool {
-        if self.examples == 1 {
-            return self.indexed.iter().any(|all| all.shares_storage_with(labels));
+        // Labels with time first can have as many rows too, but then each row is as long as the share.
+        let is_indexed = self.indexed.iter().any(|all| all.shares_storage_with(labels));
+        if self.examples == 1 || is_indexed && labels.shape().first() != Some(&self.examples) {
+            return is_indexed;
         }
         let axes = labels.shape().iter().zip(labels.layout().strides());
         let reach: usize =

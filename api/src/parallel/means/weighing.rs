@@ -123,6 +123,13 @@ impl Weighing {
                 // In this order it is exactly zero for counts that are in proportion.
                 let ([own, slope, value], share) = (numbers[at], self.labels[at].examples as f64);
                 output[at] = slope * (own * examples / weight - share) / batch;
+                ensure!(
+                    own != 0.0 || output[at] == 0.0 || !value.is_nan(),
+                    Argument,
+                    "a share has no labels, and its mean class loss is NaN since another thread has \
+                     computed it; take `transform::Scope::current()` in the closure, and `run` that \
+                     thread's work in it"
+                );
                 correction += if output[at] == 0.0 { 0.0 } else { output[at] * value };
             }
         }
