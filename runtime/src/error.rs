@@ -128,12 +128,6 @@ impl Error {
         self
     }
 
-    /// Whether both come from one failure, whatever has been added to them since.
-    #[doc(hidden)]
-    pub fn has_cause_of(&self, other: &Self) -> bool {
-        self.0.serial == other.0.serial
-    }
-
     #[cold]
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         Arc::make_mut(&mut self.0).kind = kind;
@@ -146,6 +140,12 @@ impl Error {
         Arc::make_mut(&mut self.0).message.insert_str(0, prefix);
         self
     }
+}
+
+/// Whether both come from one failure, whatever has been added to them since. It is no method, since users
+/// of `cantus` could call that.
+pub fn have_one_cause(a: &Error, b: &Error) -> bool {
+    a.0.serial == b.0.serial
 }
 
 impl fmt::Display for Error {

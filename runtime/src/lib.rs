@@ -41,7 +41,7 @@ pub use commit::{Update, Verdict, commit};
 pub use device::{Device, Residence, Tuning};
 pub use dtype::{Category, DType};
 pub use element::{Element, Elements, ElementsMut, c64, c128, elements, elements_mut};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Result, have_one_cause};
 pub use fused::{Offer, Residuals};
 pub use half::{bf16, f16};
 pub use layout::{Layout, MAX_ELEMENTS, MAX_PARTS, MAX_RANK, Shape, Strides, checked_len};

@@ -12,7 +12,7 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use cantus_runtime::{Array, Verdict, before_exit};
+use cantus_runtime::{Array, Verdict, before_exit, have_one_cause};
 use parking_lot::Mutex;
 
 use super::{Cell, Param};
@@ -131,7 +131,7 @@ impl Receipt {
     fn news(&self) -> Option<Error> {
         let cause = self.verdict().outcome()?.err()?;
         let is_known = self.0.is_reported.load(Ordering::Relaxed)
-            || self.0.excuses.lock().iter().any(|excuse| excuse.has_cause_of(&cause));
+            || self.0.excuses.lock().iter().any(|excuse| have_one_cause(excuse, &cause));
         (!is_known).then_some(cause)
     }
 }
@@ -152,7 +152,7 @@ impl Open {
         for Receipt(other) in self.receipts.iter().filter(is_covered) {
             match other.verdict.outcome() {
                 None => other.excuses.lock().push(cause.clone()),
-                Some(Err(own)) if own.has_cause_of(&cause) => {
+                Some(Err(own)) if have_one_cause(&own, &cause) => {
                     other.is_reported.store(true, Ordering::Relaxed);
                 }
                 Some(_) => {}
@@ -186,7 +186,7 @@ fn print_unreported(deadline: Instant) {
 
 fn print_each_cause(receipts: &[Receipt], mut known: Vec<Error>) {
     for cause in receipts.iter().filter_map(Receipt::news) {
-        if !known.iter().any(|other| other.has_cause_of(&cause)) {
+        if !known.iter().any(|other| have_one_cause(other, &cause)) {
             print(&cause);
             known.push(cause);
         }

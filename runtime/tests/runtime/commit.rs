@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use cantus_runtime::op::{Program, ScalarOp};
-use cantus_runtime::{Array, DType, Device, ErrorKind, Result, Update, Verdict, commit};
+use cantus_runtime::{
+    Array, DType, Device, ErrorKind, Result, Update, Verdict, commit, have_one_cause,
+};
 
 use crate::backend::{host, remote};
 use crate::memory::CACHES;
@@ -169,5 +171,5 @@ fn a_verdict_names_the_cause_of_a_skip() {
     let verdict = Replicas::new().add_with_a_failed_operand(1);
     let error = verdict.wait().unwrap_err();
     assert!(error.to_string().starts_with("an update was skipped: a planted"), "{error}");
-    assert!(verdict.outcome().unwrap().unwrap_err().has_cause_of(&error));
+    assert!(have_one_cause(&verdict.outcome().unwrap().unwrap_err(), &error));
 }
