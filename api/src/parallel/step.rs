@@ -92,7 +92,7 @@ impl<'a, M: Module + Sync> Step<'a, M> {
             model.module(),
             &plan.written,
         )?;
-        let totals = match self.is_weighted() {
+        let mut totals = match self.is_weighted() {
             true => self.total(&team, &self.weights)?,
             false => self.everywhere(plan.examples),
         };
@@ -102,6 +102,12 @@ impl<'a, M: Module + Sync> Step<'a, M> {
         }
         let corrections =
             means.settle((model.world, &plan.means), plan.examples, &mut self.ledger)?;
+        // If the weighing fails, so must the gradients, also where it has no cotangent to give.
+        if let Some(weighed) = corrections.loss.as_ref().filter(|_| corrections.roots.is_empty()) {
+            for (total, device) in totals.iter_mut().zip(&model.devices) {
+                *total = weighed.isnan().to(device).if_else(&*total, &*total);
+            }
+        }
         let roots = roots(terms, &totals).map(|mut roots| {
             roots.extend(corrections.roots.iter().map(|(node, extra)| (&**node, extra.clone())));
             roots

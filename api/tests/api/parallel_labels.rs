@@ -96,11 +96,16 @@ fn a_loss_that_cannot_be_weighted_fails_only_if_the_shares_are_out_of_proportion
     for (loss, micro_batch) in losses.into_iter().flat_map(|loss| [(loss, 99), (loss, 2)]) {
         let model = DataParallel::new(Mlp::new(&own_device()), &[own_device(), own_device()])?;
         let (model, x) = (model.micro_batch(micro_batch), random(&[8, 4], 1));
-        let run =
-            |labels: [i64; 8]| model.backward([&x, &Tensor::from(labels)], loss)?.0.item::<f64>();
-        assert!(run([0, NO, NO, 1, 2, NO, 1, NO])?.is_finite());
-        let error = run([0, 1, 2, NO, NO, NO, NO, NO]).unwrap_err().to_string();
-        assert!(error.contains("`backward_weighted`"), "{error}");
+        let run = |labels: [i64; 8]| match model.backward([&x, &Tensor::from(labels)], loss) {
+            Ok((loss, gradients)) => [loss.item::<f64>(), gradients.norm().item()],
+            Err(error) => [Err(error.clone()), Err(error)],
+        };
+        for number in run([0, NO, NO, 1, 2, NO, 1, NO]) {
+            assert!(number?.is_finite());
+        }
+        for error in run([0, 1, 2, NO, NO, NO, NO, NO]).map(Result::unwrap_err) {
+            assert!(error.to_string().contains("`backward_weighted`"), "{error}");
+        }
     }
     Ok(())
 }
