@@ -165,6 +165,7 @@ pub const CALLS: &[Call] = calls! { a:
     vmap_with(&a.x(2), a.vmap(), |x| x.sin())?;
     checkpoint(&a.x(2), |x| x.sin());
     no_grad(|| autocast(a.any_dtype(), || a.x(2).sin()));
+    autocast(a.any_dtype(), cantus::transform::Scope::current).run(|| a.x(2).matmul(&a.x(2)));
     gradcheck(&a.x_of(0, DType::F64), |x| x.sin())?;
     gradcheck_with(&a.x_of(1, DType::F64), a.gradcheck(), |x| x.sin())?;
     a.text(&["cpu:0", "meta", "tpu:0/1"]).parse::<Device>().map(drop)?;
