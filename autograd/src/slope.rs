@@ -36,7 +36,7 @@ pub fn slopes(order: &[&Node], cotangent: Value, nodes: &[&Node]) -> Result<Vec<
         }
     }
     let is_wanted = |node: &Node| reached.contains(&key(node)) && !varying.contains(&key(node));
-    between.retain(|node| is_wanted(node) && !targets.contains(&key(node)));
+    between.retain(|node| is_wanted(node) && is_linear(node) && !targets.contains(&key(node)));
     let roots = Vec::from_iter(order.last().map(|&root| (root, cotangent)));
     let mut sums =
         Pass { retain: true, only: None }.pull(&between, roots, is_wanted, &mut |_, _| Ok(()))?;
