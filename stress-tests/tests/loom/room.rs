@@ -64,6 +64,23 @@ fn two_blocked_callers_share_one_place() {
 }
 
 #[test]
+fn two_blocked_uploads_do_not_both_pass_the_byte_limit() {
+    explore(2, || {
+        let queue = Queue::new(ROOMY);
+        queue.post(upload());
+        let post = |queue: &Queue| {
+            queue.post(upload());
+            assert!(queue.0.load().bytes <= ROOMY.bytes);
+        };
+        let (actor, other) = (queue.serve(), queue.clone());
+        let caller = thread::spawn(move || post(&other));
+        post(&queue);
+        caller.join().unwrap();
+        actor.stop();
+    });
+}
+
+#[test]
 fn a_woken_caller_wakes_the_next() {
     explore(3, || {
         let queue = Queue::new(ONE_OP);
