@@ -65,7 +65,7 @@ impl Bench {
     fn settle(&self) -> bool {
         // One that has finished may still be lending to one that has not.
         for device in self.devices.iter().chain(&self.devices) {
-            (0..100).find(|_| device.synchronize().is_ok()).expect("a device is lost");
+            device.synchronize().expect("no skipped update is this thread's");
         }
         let (start, is_empty) = (Instant::now(), |device: &Device| device.memory().in_use == 0);
         while !self.devices.iter().all(is_empty) && start.elapsed() < Duration::from_secs(2) {

@@ -1,4 +1,4 @@
-//! Runs a program, on eight threads at once or on one thread with each op finished at its call.
+//! Runs a program on eight threads: all at once, or in turns with each op finished at its call.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -9,6 +9,7 @@ use cantus::prelude::*;
 use cantus::{Data, ErrorKind, Reading, parallel};
 use cantus_runtime::probe::set_synchronous;
 use futures_executor::block_on;
+use parking_lot::{Condvar, Mutex};
 
 use super::program::{Action, DEVICES, Instruction, Program, REGISTERS, THREADS};
 
@@ -35,10 +36,14 @@ impl PartialEq for Seen {
     }
 }
 
-pub fn concurrently(program: &Program, devices: &[Device; DEVICES]) -> Vec<Seen> {
+fn on_threads(
+    program: &Program,
+    devices: &[Device; DEVICES],
+    take_part: impl Fn(&mut Worker<'_>, usize) + Sync,
+) -> Vec<Seen> {
     std::thread::scope(|threads| {
         let start = |mut worker: Worker<'_>| {
-            (0..program.instructions.len()).for_each(|at| worker.take_part(at));
+            (0..program.instructions.len()).for_each(|at| take_part(&mut worker, at));
             worker.finish()
         };
         let workers = Worker::all(program, devices).into_iter();
@@ -47,14 +52,24 @@ pub fn concurrently(program: &Program, devices: &[Device; DEVICES]) -> Vec<Seen>
     })
 }
 
-/// The devices must be idle.
+pub fn concurrently(program: &Program, devices: &[Device; DEVICES]) -> Vec<Seen> {
+    on_threads(program, devices, |worker, at| worker.take_part(at))
+}
+
+/// The devices must be idle. Each worker keeps a thread, since its skipped updates are reported there.
 pub fn one_op_at_a_time(program: &Program, devices: &[Device; DEVICES]) -> Vec<Seen> {
+    let (turn, passed) = (Mutex::new(0), Condvar::new());
     set_synchronous(true);
-    let mut workers = Worker::all(program, devices);
-    for (at, &Instruction { thread, .. }) in program.instructions.iter().enumerate() {
-        (0..THREADS).for_each(|turn| workers[(thread + turn) % THREADS].take_part(at));
-    }
-    let seen = workers.into_iter().flat_map(Worker::finish).collect();
+    let seen = on_threads(program, devices, |worker, at| {
+        if program.instructions[at].thread != worker.thread {
+            return worker.take_part(at);
+        }
+        let mut turn = turn.lock();
+        passed.wait_while(&mut turn, |turn| *turn != at);
+        worker.take_part(at);
+        *turn += 1;
+        passed.notify_all();
+    });
     set_synchronous(false);
     seen
 }
@@ -138,6 +153,9 @@ impl<'a> Worker<'a> {
         for (at, reading) in std::mem::take(&mut self.readings) {
             self.note(at, reading.wait());
         }
+        for device in self.devices {
+            (0..100).find(|_| device.synchronize().is_ok()).expect("a device is lost");
+        }
         self.seen
     }
 
@@ -216,7 +234,6 @@ impl<'a> Worker<'a> {
                 let loss = (x * param.tensor().to(&home)).sum_all();
                 let options = cantus::options::Backward::new().retain_graph(retain);
                 let gradients = loss.backward_with(options)?;
-                // A new optimizer has no earlier step to report, which `Synchronize` would race for.
                 if action == Step {
                     optim::Sgd::new(self.params.clone(), 0.01).step(&gradients)?;
                 }
@@ -244,8 +261,7 @@ impl<'a> Worker<'a> {
             Action::ReadLater => self.readings.push((at, x.read())),
             Action::CancelRead => poll_once_and_drop(x.read()),
             Action::CancelPermit => poll_once_and_drop(device.permit()),
-            // Which thread hears of a skipped update is a race by design.
-            Action::Synchronize => drop(device.synchronize()),
+            Action::Synchronize => device.synchronize()?,
             Action::ReleaseCache => device.release_cache(),
             other => unreachable!("{other:?} has a result"),
         }
