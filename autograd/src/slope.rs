@@ -70,8 +70,8 @@ fn scalar_op(node: &Node) -> Option<ScalarOp> {
 fn is_linear(node: &Node) -> bool {
     let Source::Applied(primitive) = &node.source else { return false };
     match primitive {
-        Primitive::View(_) | Primitive::Transfer(_) => true,
-        Primitive::Op(Op::Copy | Op::Place(_) | Op::Reduce(Reduction::Sum, _)) => true,
+        _ if node.rearranges() => true,
+        Primitive::Op(Op::Place(_) | Op::Reduce(Reduction::Sum, _)) => true,
         Primitive::Op(Op::Map(program)) => program.single_step().is_some_and(|step| {
             use ScalarOp::{Add, Cast, Div, Mul, Neg, Select, Sub};
             match step.op {

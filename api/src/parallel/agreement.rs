@@ -28,7 +28,7 @@ pub(super) struct Agreement {
 }
 
 /// A module's parameters, and then its buffers.
-fn state(module: &impl Module) -> Vec<(String, Param)> {
+pub(super) fn named_state(module: &impl Module) -> Vec<(String, Param)> {
     [module.named_params(), module.named_buffers()].concat()
 }
 
@@ -46,7 +46,7 @@ pub(crate) fn is_same(a: &Tensor, b: &Tensor) -> Tensor {
 impl Agreement {
     /// That of replicas which are equal now.
     pub fn of(replicas: &[impl Module]) -> Self {
-        let cells = replicas.iter().flat_map(state);
+        let cells = replicas.iter().flat_map(named_state);
         Self {
             seen: cells.map(|(_, cell)| (cell.id(), cell.version())).collect(),
             ..Self::default()
@@ -55,7 +55,7 @@ impl Agreement {
 
     /// Makes this process's replicas equal, or fails. It waits only if something was written.
     pub fn restore(&mut self, replicas: &[impl Module]) -> Result<()> {
-        let states: Vec<_> = replicas.iter().map(state).collect();
+        let states: Vec<_> = replicas.iter().map(named_state).collect();
         let cells_at = |at: usize| states.iter().filter_map(move |state| Some(&state.get(at)?.1));
         // All comparisons are queued before the first is awaited.
         let mut found = Vec::new();

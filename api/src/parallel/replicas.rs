@@ -6,7 +6,7 @@ use cantus_runtime::ensure;
 use parking_lot::Mutex;
 
 use super::World;
-use super::agreement::Agreement;
+use super::agreement::{Agreement, named_state};
 use super::buckets::Team;
 use super::plan::signature;
 use super::shares::{Purpose, Shares};
@@ -223,7 +223,7 @@ impl<M: Module + Sync> DataParallel<M> {
         Ok(())
     }
 
-    fn is_alone(&self) -> bool {
+    pub(super) fn is_alone(&self) -> bool {
         self.modules.len() == 1 && self.world.size() == 1
     }
 
@@ -265,7 +265,7 @@ fn buffers(module: &impl Module) -> Vec<Param> {
 }
 
 fn state(module: &impl Module) -> Vec<Param> {
-    [module.params(), buffers(module)].concat()
+    named_state(module).into_iter().map(|(_, cell)| cell).collect()
 }
 
 impl<M: Module> Module for DataParallel<M> {

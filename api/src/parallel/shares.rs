@@ -14,7 +14,7 @@ use cantus_runtime::{Call, bail, ensure, error, may_wait_for_room};
 use super::draws::Lane;
 use super::means::{Batch, Watch};
 use super::{DataParallel, Replica};
-use crate::{Generator, Result, Tensor};
+use crate::{Generator, Module, Result, Tensor};
 
 /// As much as a main thread has, since the same code may run on either.
 const STACK_BYTES: usize = 8 << 20;
@@ -57,7 +57,7 @@ fn part(len: usize, count: usize, position: usize) -> Range<usize> {
     start(position)..start(position + 1)
 }
 
-impl<'a, M: Sync, const N: usize> Shares<'a, M, N> {
+impl<'a, M: Module + Sync, const N: usize> Shares<'a, M, N> {
     /// In training, ranks that have no examples must keep their generators level with the others'.
     pub fn new(model: &'a DataParallel<M>, batch: [&Tensor; N], purpose: Purpose) -> Result<Self> {
         let Some(first) = batch.first() else {
@@ -76,7 +76,7 @@ impl<'a, M: Sync, const N: usize> Shares<'a, M, N> {
             let rows = part(examples, count, position);
             (rows.len(), batch.map(|tensor| tensor.narrow(0, rows.start, rows.len()).to(device)))
         };
-        let is_alone = count == 1 && model.world.size() == 1;
+        let is_alone = model.is_alone();
         ensure!(model.micro_batch != Some(0), Argument, "a micro-batch needs at least one example");
         let longest = examples.div_ceil(count);
         let rounds = model.micro_batch.map_or(1, |size| longest.div_ceil(size).max(1));

@@ -15,6 +15,15 @@ fn upload() -> Op {
     Op { brings: ROOMY.bytes, ..Op::default() }
 }
 
+/// Starts the actor, and makes `call` on two threads.
+fn serve_two_callers(queue: &Queue, call: fn(&Queue)) {
+    let (actor, other) = (queue.serve(), queue.clone());
+    let caller = thread::spawn(move || call(&other));
+    call(queue);
+    caller.join().unwrap();
+    actor.stop();
+}
+
 fn poll_for_room(queue: &Queue, brings_bytes: bool) {
     let poll = |context: &mut std::task::Context| queue.0.poll_room(brings_bytes, context.waker());
     block_on(std::future::poll_fn(poll));
@@ -51,15 +60,10 @@ fn two_blocked_callers_share_one_place() {
     explore(3, || {
         let queue = Queue::new(ONE_OP);
         queue.post(Op::default());
-        let post = |queue: &Queue| {
+        serve_two_callers(&queue, |queue| {
             queue.post(Op::default());
             assert!(queue.0.load().ops <= 1);
-        };
-        let (actor, other) = (queue.serve(), queue.clone());
-        let caller = thread::spawn(move || post(&other));
-        post(&queue);
-        caller.join().unwrap();
-        actor.stop();
+        });
     });
 }
 
@@ -68,15 +72,10 @@ fn two_blocked_uploads_do_not_both_pass_the_byte_limit() {
     explore(2, || {
         let queue = Queue::new(ROOMY);
         queue.post(upload());
-        let post = |queue: &Queue| {
+        serve_two_callers(&queue, |queue| {
             queue.post(upload());
             assert!(queue.0.load().bytes <= ROOMY.bytes);
-        };
-        let (actor, other) = (queue.serve(), queue.clone());
-        let caller = thread::spawn(move || post(&other));
-        post(&queue);
-        caller.join().unwrap();
-        actor.stop();
+        });
     });
 }
 
@@ -85,11 +84,7 @@ fn a_woken_caller_wakes_the_next() {
     explore(3, || {
         let queue = Queue::new(ONE_OP);
         queue.post(Op::default());
-        let (actor, other) = (queue.serve(), queue.clone());
-        let caller = thread::spawn(move || other.0.wait_for_room());
-        queue.0.wait_for_room();
-        caller.join().unwrap();
-        actor.stop();
+        serve_two_callers(&queue, |queue| queue.0.wait_for_room());
     });
 }
 
