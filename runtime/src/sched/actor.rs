@@ -12,8 +12,8 @@ use super::slot::{Failure, Slot};
 use super::tracker::Tracker;
 use crate::sync::Arc;
 
-/// How much [work](Worker::cost) pays for a look at one queued job. That keeps sweeps under a
-/// hundredth of the actor's time.
+/// How much [work](Worker::cost) pays for a look at one queued job. That bounds the sweeps'
+/// share of the actor's time.
 const COST_PER_SWEPT_JOB: usize = 1 << 13;
 
 /// How often an actor sweeps while all its jobs are parked. They keep other devices' jobs alive.
