@@ -66,13 +66,16 @@ unsafe fn widest<const FORMAT: usize>(blocks: Matrix, task: Task) {
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
         unsafe fn avx512<const FORMAT: usize>(blocks: Matrix, task: Task) {
             // SAFETY: the caller's promise.
-            unsafe { compiled::<Avx512, FORMAT>(blocks, task) }
+            unsafe { compiled::<Avx512, FORMAT>(blocks, task, true) }
         }
 
         #[target_feature(enable = "avx2,fma,f16c")]
         unsafe fn avx2<const FORMAT: usize>(blocks: Matrix, task: Task) {
+            // One row of integers has loops of its own.
+            let is_plain =
+                const { matches!(BlockFormat::ALL[FORMAT], BlockFormat::F16 | BlockFormat::BF16) };
             // SAFETY: the caller's promise.
-            unsafe { compiled::<Avx2, FORMAT>(blocks, task) }
+            unsafe { compiled::<Avx2, FORMAT>(blocks, task, is_plain) }
         }
 
         match instructions() {
@@ -84,11 +87,12 @@ unsafe fn widest<const FORMAT: usize>(blocks: Matrix, task: Task) {
         }
     }
     // SAFETY: the caller's promise.
-    unsafe { compiled::<Portable, FORMAT>(blocks, task) }
+    unsafe { compiled::<Portable, FORMAT>(blocks, task, true) }
 }
 
+/// `single` tells whether to compile loops for a single row.
 #[inline(always)]
-unsafe fn compiled<V: Lanes, const FORMAT: usize>(blocks: Matrix, task: Task) {
+unsafe fn compiled<V: Lanes, const FORMAT: usize>(blocks: Matrix, task: Task, single: bool) {
     let format = const { BlockFormat::ALL[FORMAT] };
     // SAFETY: the caller's promise.
     unsafe {
@@ -129,10 +133,10 @@ unsafe fn compiled<V: Lanes, const FORMAT: usize>(blocks: Matrix, task: Task) {
                 }
             }
             // A long block has enough other work to hide the latency of its sum.
-            Task::Dots { x, y } if x.rows == 1 && format.values() > 64 => {
+            Task::Dots { x, y } if single && x.rows == 1 && format.values() > 64 => {
                 dots::<V, 1, 1>(format, blocks, x, y)
             }
-            Task::Dots { x, y } if x.rows == 1 => dots::<V, 1, 4>(format, blocks, x, y),
+            Task::Dots { x, y } if single && x.rows == 1 => dots::<V, 1, 4>(format, blocks, x, y),
             Task::Dots { x, y } => dots::<V, 4, 1>(format, blocks, x, y),
         }
     }

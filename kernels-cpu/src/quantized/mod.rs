@@ -8,6 +8,8 @@ mod loops;
 #[cfg(target_arch = "x86_64")]
 mod paired;
 mod rounded;
+#[cfg(target_arch = "x86_64")]
+mod superblocks;
 mod unpack;
 
 use cantus_runtime::op::BlockFormat;
@@ -90,16 +92,29 @@ fn product(
         #[cfg(target_arch = "x86_64")]
         if x.rows == 1
             && groups > 0
-            && paired::suits(format)
+            && !is_plain
             && crate::simd::instructions() == crate::simd::Instructions::Avx2
         {
             // SAFETY: the room is ours, and holds the groups.
             let row = unsafe { room.at().slice_mut(groups) };
-            paired::arrange(format, row);
-            // SAFETY: the processor has the instructions, and each part has its own columns of `y`.
-            parallel::split(blocks.rows, cost, run, &|part| unsafe {
-                paired::dots(format, blocks.with_rows(part.clone()), row, y.with_cols(part))
-            });
+            if format.values() == GROUP {
+                paired::arrange(format, row);
+                // SAFETY: the processor has the instructions, and each part has its own columns of `y`.
+                parallel::split(blocks.rows, cost, run, &|part| unsafe {
+                    paired::dots(format, blocks.with_rows(part.clone()), row, y.with_cols(part))
+                });
+            } else {
+                let row = superblocks::arrange(row);
+                // SAFETY: as above.
+                parallel::split(blocks.rows, cost, run, &|part| unsafe {
+                    superblocks::dots(
+                        format,
+                        blocks.with_rows(part.clone()),
+                        row,
+                        y.with_cols(part),
+                    )
+                });
+            }
             return Ok(());
         }
         parallel::split(blocks.rows, cost, run, &|part| {

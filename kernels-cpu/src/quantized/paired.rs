@@ -1,7 +1,7 @@
 //! One row times blocks of 32 values, with AVX2. That is decoding, where the arithmetic is the limit.
 //!
-//! Each half of a vector serves another row of weights. So no step crosses halves or widens bytes, and two blocks
-//! share each step in floating point. In return the row's words must lie in the order in which the bytes come apart.
+//! Each half of a vector serves another row of weights. So no step crosses halves or widens bytes, and four blocks
+//! share each step in floating point. In return the row's words must come apart as the bytes do.
 
 use std::arch::x86_64::*;
 use std::array::from_fn as each;
@@ -17,10 +17,6 @@ use crate::strided::Ptr;
 /// The rows of weights that are taken at once.
 const ROWS: usize = 4;
 
-pub fn suits(format: BlockFormat) -> bool {
-    matches!(format, Q8_0 | Q4_0 | Q4_1 | Q5_0 | Q5_1)
-}
-
 /// What the stored whole numbers are too large by.
 fn zero_of(format: BlockFormat) -> i32 {
     match format {
@@ -31,22 +27,36 @@ fn zero_of(format: BlockFormat) -> i32 {
     }
 }
 
-/// Reorders the words as the even and the odd ones of each half, and works out what the weights' zero adds to each
-/// lane of their products.
+/// Takes the words apart, and works out what the weights' zero adds to the two lanes of their products.
+///
+/// `Q8_0` gets the even words and the odd ones of each half. Narrower weights can be multiplied as bytes with no overflow, so they
+/// get the signed high bytes and the signed low ones.
 pub fn arrange(format: BlockFormat, groups: &mut [Rounded]) {
     for group in groups {
-        group.words = each(|i| group.words[i / 16 * 16 + i % 8 * 2 + i / 8 % 2]);
-        let pair = |at: usize| i32::from(group.words[at]) + i32::from(group.words[at + 1]);
-        group.excess = each(|lane| {
-            zero_of(format) * (0..GROUP).step_by(8).map(|first| pair(first + 2 * lane)).sum::<i32>()
-        });
+        let words = group.words;
+        let quarter =
+            |first: usize| words[first..][..4].iter().map(|&word| i32::from(word)).sum::<i32>();
+        let lane =
+            |at: usize| zero_of(format) * (4 * at..GROUP).step_by(8).map(quarter).sum::<i32>();
+        group.excess = [lane(0), lane(1), lane(0), lane(1)];
+        group.words = match format {
+            Q8_0 => each(|i| words[i / 16 * 16 + i % 8 * 2 + i / 8 % 2]),
+            _ => {
+                let (high, low) = (
+                    words.map(|word| (word.wrapping_add(128) >> 8) as i8),
+                    words.map(|word| word as i8),
+                );
+                let [high, low]: [[[i8; 16]; 2]; 2] = bytemuck::cast([high, low]);
+                bytemuck::cast([high[0], low[0], high[1], low[1]])
+            }
+        };
     }
 }
 
 /// Sets the row `y` to the products of `x` with each row of `blocks`.
 ///
 /// # Safety
-/// That of [`loops::run`](super::loops::run), for a format that [`suits`] and groups that were [arranged](arrange). The
+/// That of [`loops::run`](super::loops::run), for integer blocks of 32 values and groups that were [arranged](arrange). The
 /// processor has AVX2, FMA and F16C.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe fn dots(format: BlockFormat, blocks: Matrix, x: &[Rounded], y: Matrix) {
@@ -68,41 +78,43 @@ unsafe fn compiled(format: BlockFormat, blocks: Matrix, x: &[Rounded], y: Matrix
         let starts = rows.map(|row| blocks.element(row, 0));
         // SAFETY: these are rows of the caller's matrices, and each offset is within a block.
         unsafe {
-            let (mut sums, mut offsets) = ([_mm256_setzero_ps(); 2], _mm_setzero_ps());
+            let mut sums = _mm256_setzero_ps();
             for (block, group) in x.iter().enumerate() {
                 let at = starts.map(|start| start.skip(block * format.bytes()));
                 look_ahead(format, at);
-                let scales = _mm_mul_ps(halves(at, 0), _mm_set1_ps(group.scale));
+                let a = products(format, bytes(format, [at[0], at[2]]), group);
+                let b = products(format, bytes(format, [at[1], at[3]]), group);
+                // Each row now has two neighbouring lanes.
+                let mut dots =
+                    _mm256_add_epi32(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
                 if matches!(format, Q4_1 | Q5_1) {
-                    offsets = _mm_fmadd_ps(halves(at, 2), _mm_set1_ps(group.sum), offsets);
+                    sums = _mm256_fmadd_ps(halves(at, 2), _mm256_set1_ps(group.sum / 2.0), sums);
+                } else {
+                    dots = _mm256_sub_epi32(
+                        dots,
+                        _mm256_broadcastsi128_si256(bytemuck::cast(group.excess)),
+                    );
                 }
-                let own = [
-                    _mm256_set_m128(_mm_permute_ps::<0x55>(scales), _mm_permute_ps::<0x00>(scales)),
-                    _mm256_set_m128(_mm_permute_ps::<0xff>(scales), _mm_permute_ps::<0xaa>(scales)),
-                ];
-                for pair in 0..2 {
-                    let dots = products(bytes(format, [at[2 * pair], at[2 * pair + 1]]), group);
-                    sums[pair] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots), own[pair], sums[pair]);
-                }
+                let scales = _mm256_mul_ps(halves(at, 0), _mm256_set1_ps(group.scale));
+                sums = _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots), scales, sums);
             }
-            let (lanes, offsets): ([[f32; 4]; ROWS], [f32; ROWS]) =
-                (bytemuck::cast(sums), bytemuck::cast(offsets));
-            for (at, (row, [a, b, c, d])) in rows.into_iter().zip(lanes).enumerate() {
-                y.element(0, row).write((a + b) + (c + d) + offsets[at]);
+            for (row, [a, b]) in rows.into_iter().zip(bytemuck::cast::<_, [[f32; 2]; ROWS]>(sums)) {
+                y.element(0, row).write(a + b);
             }
         }
     }
 }
 
-/// The `f16` at this offset in each block.
+/// The `f16` at this offset in each block, twice.
 #[inline(always)]
-unsafe fn halves(blocks: [Ptr; ROWS], offset: usize) -> __m128 {
+unsafe fn halves(blocks: [Ptr; ROWS], offset: usize) -> __m256 {
     // SAFETY: the caller's promise.
     unsafe {
         let word = |row: usize| {
             u64::from(u16::from_le_bytes(blocks[row].skip(offset).read())) << (16 * row)
         };
-        _mm_cvtph_ps(_mm_cvtsi64_si128((word(0) | word(1) | word(2) | word(3)) as i64))
+        let four = _mm_cvtsi64_si128((word(0) | word(1) | word(2) | word(3)) as i64);
+        _mm256_cvtph_ps(_mm_unpacklo_epi16(four, four))
     }
 }
 
@@ -151,19 +163,30 @@ unsafe fn bytes(format: BlockFormat, [low, high]: [Ptr; 2]) -> [__m256i; 2] {
 
 /// For each block, four lanes that add up to its product with `group`.
 #[inline(always)]
-unsafe fn products(bytes: [__m256i; 2], group: &Rounded) -> __m256i {
+unsafe fn products(format: BlockFormat, [first, last]: [__m256i; 2], group: &Rounded) -> __m256i {
     // SAFETY: the caller's promise, and each load is within the group.
     unsafe {
-        let mut sum = _mm256_broadcastsi128_si256(bytemuck::cast(group.excess));
-        for (half, bytes) in bytes.into_iter().enumerate() {
-            let words = Ptr::new(group.words.as_ptr()).skip(32 * half);
-            let even = _mm256_broadcastsi128_si256(_mm_load_si128(words.cast()));
-            let odd = _mm256_broadcastsi128_si256(_mm_load_si128(words.skip(16).cast()));
-            let even = _mm256_madd_epi16(_mm256_and_si256(bytes, _mm256_set1_epi16(0xff)), even);
-            let both =
-                _mm256_add_epi32(even, _mm256_madd_epi16(_mm256_srli_epi16::<8>(bytes), odd));
-            sum = if half == 0 { _mm256_sub_epi32(both, sum) } else { _mm256_add_epi32(both, sum) };
+        let part = |at: usize| {
+            _mm256_broadcastsi128_si256(_mm_load_si128(group.words.as_ptr().add(8 * at).cast()))
+        };
+        if format == Q8_0 {
+            let half = |bytes, at: usize| {
+                let even =
+                    _mm256_madd_epi16(_mm256_and_si256(bytes, _mm256_set1_epi16(0xff)), part(at));
+                _mm256_add_epi32(
+                    even,
+                    _mm256_madd_epi16(_mm256_srli_epi16::<8>(bytes), part(at + 1)),
+                )
+            };
+            return _mm256_add_epi32(half(first, 0), half(last, 2));
         }
-        sum
+        let digit = |at: usize, unit: i16| {
+            let sums = _mm256_add_epi16(
+                _mm256_maddubs_epi16(first, part(at)),
+                _mm256_maddubs_epi16(last, part(at + 2)),
+            );
+            _mm256_madd_epi16(sums, _mm256_set1_epi16(unit))
+        };
+        _mm256_add_epi32(digit(0, 256), digit(1, 1))
     }
 }

@@ -3,6 +3,9 @@
 use super::lanes::GROUP;
 use crate::simd::vectorized;
 
+/// The largest word. Each can be written as 256 times a signed byte, plus another.
+const LARGEST: f32 = 127.0 * 256.0;
+
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 pub struct Rounded {
@@ -26,7 +29,7 @@ pub fn round(values: &[f32], groups: &mut [Rounded]) {
                 let peak =
                     f32::from_bits(values.iter().fold(0, |peak, x| peak.max(x.abs().to_bits())));
                 let scale = if peak.is_finite() {
-                    (peak / f32::from(i16::MAX)).max(f32::MIN_POSITIVE)
+                    (peak / LARGEST).max(f32::MIN_POSITIVE)
                 } else {
                     f32::NAN
                 };

@@ -13,6 +13,8 @@ macro_rules! unrolled {
     })*}};
 }
 
+pub(super) use unrolled;
+
 /// The six-bit scale and minimum of one of the eight groups of a block, from their twelve bytes.
 #[inline(always)]
 fn six_bits(bytes: [u8; 12], part: usize) -> [u8; 2] {

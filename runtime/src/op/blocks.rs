@@ -42,6 +42,7 @@ impl BlockFormat {
     };
 
     /// How many values a block holds.
+    #[inline]
     pub const fn values(self) -> usize {
         match self {
             Self::Q4_K | Self::Q5_K | Self::Q6_K => 256,
@@ -51,6 +52,7 @@ impl BlockFormat {
     }
 
     /// How many bytes a block takes.
+    #[inline]
     pub const fn bytes(self) -> usize {
         match self {
             Self::Q8_0 => 34,
