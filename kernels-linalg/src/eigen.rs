@@ -54,9 +54,9 @@ pub fn general<T: Field>(
     let scale = normalize(wide.elements()).ok_or_else(|| task.flawed(Flaw::NotFinite))?;
     own.elements().copy_from_slice(wide.elements());
     let solve = if T::IS_REAL { of_real } else { of_complex };
-    solve(task, own.matrix(), found.elements(), vectors.is_some())?;
+    let has_converged = solve(task, own.matrix(), found.elements(), vectors.is_some())?;
     let pairs = vectors.is_some().then(|| own.matrix());
-    if !are_right(task, wide.matrix().rb(), found.elements(), pairs.rb())? {
+    if !has_converged || !are_right(task, wide.matrix().rb(), found.elements(), pairs.rb())? {
         schur::eigenpairs(wide.elements(), found.elements(), own.elements())
             .ok_or_else(|| task.flawed(Flaw::NoConvergence))?;
     }
@@ -98,31 +98,35 @@ fn are_right(
     Ok(has_trace && images.elements().chunks_exact(n).enumerate().all(is_stretched))
 }
 
-/// Overwrites `a` with its eigenvectors, if those are wanted. `faer` leaves a value that it does not find as it was,
-/// and so it stays NaN.
+/// Overwrites `a` with its eigenvectors, if those are wanted, and tells whether `faer` claims to have converged. That
+/// leaves a value that it does not find as it was, and so it stays NaN.
 fn of_complex(
     task: &Task,
     mut a: MatMut<'_, c128>,
     values: &mut [c128],
     vectors: bool,
-) -> Result<()> {
+) -> Result<bool> {
     let (n, par) = (values.len(), task.par());
     let mut found = vectors.then(|| task.temporary(n, n)).transpose()?;
     values.fill(f64::NAN.into());
     let needed =
         evd::evd_scratch::<c128>(n, wanted(false), wanted(vectors), par, Default::default());
-    task.with_stack(needed, |stack| {
+    let outcome = task.with_stack(needed, |stack| {
         let values = faer::ColMut::from_slice_mut(values).as_diagonal_mut();
         let right = found.as_mut().map(|found| found.matrix());
         evd::evd_cplx(a.rb(), values, None, right, par, stack, Default::default())
-    })?
-    .map_err(|_| task.flawed(Flaw::NoConvergence))?;
+    })?;
     found.iter_mut().for_each(|found| a.copy_from(found.matrix()));
-    Ok(())
+    Ok(outcome.is_ok())
 }
 
 /// The same for a real matrix, whose complex results come in exact conjugate pairs.
-fn of_real(task: &Task, mut a: MatMut<'_, c128>, values: &mut [c128], vectors: bool) -> Result<()> {
+fn of_real(
+    task: &Task,
+    mut a: MatMut<'_, c128>,
+    values: &mut [c128],
+    vectors: bool,
+) -> Result<bool> {
     let (n, par) = (values.len(), task.par());
     let (mut real, mut parts) = (task.temporary::<f64>(n, n)?, task.temporary::<f64>(n, 2)?);
     real.elements().iter_mut().enumerate().for_each(|(at, x)| *x = a[(at % n, at / n)].re);
@@ -130,13 +134,12 @@ fn of_real(task: &Task, mut a: MatMut<'_, c128>, values: &mut [c128], vectors: b
     parts.elements().fill(f64::NAN);
     let needed =
         evd::evd_scratch::<f64>(n, wanted(false), wanted(vectors), par, Default::default());
-    task.with_stack(needed, |stack| {
+    let outcome = task.with_stack(needed, |stack| {
         let (re, im) = parts.matrix().two_cols_mut(0, 1);
         let (re, im) = (re.as_diagonal_mut(), im.as_diagonal_mut());
         let right = found.as_mut().map(|found| found.matrix());
         evd::evd_real(real.matrix().rb(), re, im, None, right, par, stack, Default::default())
-    })?
-    .map_err(|_| task.flawed(Flaw::NoConvergence))?;
+    })?;
     let (parts, found) = (parts.matrix(), found.as_mut().map(|found| found.matrix()));
     let mut j = 0;
     while j < n {
@@ -152,5 +155,5 @@ fn of_real(task: &Task, mut a: MatMut<'_, c128>, values: &mut [c128], vectors: b
         }
         j += 1 + usize::from(is_pair);
     }
-    Ok(())
+    Ok(outcome.is_ok())
 }

@@ -1,6 +1,8 @@
 //! LU with partial pivoting, by halves, on `faer`'s products. Its own LU divides by a pivot of zero, which
 //! would make NaN of a singular matrix's factors and determinant.
 
+use std::hint::select_unpredictable;
+
 use cantus_runtime::Result;
 use cantus_runtime::op::Flaw;
 use faer::linalg::matmul::matmul;
@@ -97,7 +99,12 @@ fn eliminate<T: Field>(mut a: MatMut<'_, T>, pivots: &mut [usize]) {
         }
         let (mut best, mut largest) = (j, own[j].size());
         for (row, x) in own.iter().enumerate().skip(j + 1) {
-            if x.size() > largest {
+            // In a long column a new leader is rare, and a branch is quicker.
+            if own.len() <= PANEL {
+                (best, largest) =
+                    select_unpredictable(x.size() > largest, (row, x.size()), (best, largest));
+            } else if x.size() > largest {
+                std::hint::cold_path();
                 (best, largest) = (row, x.size());
             }
         }
