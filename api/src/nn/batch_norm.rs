@@ -2,8 +2,8 @@
 
 use cantus_runtime::ensure;
 
-use super::norm::{check_channels, for_op};
-use super::{BatchNormOptions, NormOptions, init};
+use super::norm::{check_channels, for_op, running_statistics};
+use super::{BatchNormOptions, NormOptions};
 use crate::args::{Creation, Ints};
 use crate::tensor::{Batch, composed, serve};
 use crate::{DType, Forward, Module, Param, Result, Tensor};
@@ -58,17 +58,20 @@ impl BatchNorm {
         let BatchNormOptions { affine, eps, momentum, track_running_stats } = options;
         let creation = creation.into();
         serve("BatchNorm::new", &[], || {
-            let share = momentum.unwrap_or(0.0);
-            ensure!((0.0..=1.0).contains(&share), Argument, "the momentum cannot be {share}");
             let options = NormOptions::new().affine(affine).eps(eps);
             let [weight, bias] = options.params(&channels.to_list(), true, &creation)?;
-            let buffer = |value| track_running_stats.then(|| init::buffer(value)).transpose();
+            let [running_mean, running_var, num_batches_tracked] = running_statistics(
+                track_running_stats,
+                channels,
+                momentum.unwrap_or(0.0),
+                &creation,
+            )?;
             Ok(Self {
                 weight,
                 bias,
-                running_mean: buffer(Tensor::zeros(channels, &creation))?,
-                running_var: buffer(Tensor::ones(channels, &creation))?,
-                num_batches_tracked: buffer(Tensor::zeros((), creation.of(DType::I64)))?,
+                running_mean,
+                running_var,
+                num_batches_tracked,
                 channels,
                 eps,
                 momentum,

@@ -2,11 +2,11 @@
 
 use cantus_runtime::ensure;
 
-use super::norm::{check_channels, for_op};
-use super::{InstanceNormOptions, NormOptions, init};
+use super::norm::{check_channels, for_op, running_statistics};
+use super::{InstanceNormOptions, NormOptions};
 use crate::args::{Creation, Ints};
 use crate::tensor::{Valid, composed, serve};
-use crate::{DType, Forward, Module, Param, Result, Tensor};
+use crate::{Forward, Module, Param, Result, Tensor};
 
 /// Normalises each channel of each example of `[batch, channels, ..]`, over one or more further axes.
 ///
@@ -56,20 +56,16 @@ impl InstanceNorm {
         let InstanceNormOptions { affine, eps, momentum, track_running_stats } = options;
         let creation = creation.into();
         serve("InstanceNorm::new", &[], || {
-            ensure!((0.0..=1.0).contains(&momentum), Argument, "the momentum cannot be {momentum}");
             let options = NormOptions::new().affine(affine).eps(eps);
             let [weight, bias] = options.params(&channels.to_list(), true, &creation)?;
-            let buffer = |shape: &[usize], value: i64, dtype| {
-                let value = || Tensor::full(shape, value, creation.of(dtype));
-                track_running_stats.then(|| init::buffer(value())).transpose()
-            };
-            let dtype = creation.dtype_or(DType::F32);
+            let [running_mean, running_var, num_batches_tracked] =
+                running_statistics(track_running_stats, channels, momentum, &creation)?;
             Ok(Self {
                 weight,
                 bias,
-                running_mean: buffer(&[channels], 0, dtype)?,
-                running_var: buffer(&[channels], 1, dtype)?,
-                num_batches_tracked: buffer(&[], 0, DType::I64)?,
+                running_mean,
+                running_var,
+                num_batches_tracked,
                 channels,
                 eps,
                 momentum,

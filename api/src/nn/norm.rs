@@ -6,7 +6,7 @@ use super::{NormOptions, init};
 use crate::args::{Creation, Ints, List};
 use crate::options::Norm;
 use crate::tensor::{composed, serve};
-use crate::{Forward, Module, Param, Result, Tensor};
+use crate::{DType, Forward, Module, Param, Result, Tensor};
 
 impl NormOptions {
     /// A weight of ones and a bias of zeros, as far as they are wanted.
@@ -20,7 +20,7 @@ impl NormOptions {
         ensure!(is_shape, Argument, "the normalised shape cannot be {shape:?}");
         let eps = self.eps.unwrap_or(0.0);
         ensure!((0.0..f64::INFINITY).contains(&eps), Argument, "`eps` cannot be {eps}");
-        let dtype = creation.dtype_or(crate::DType::F32);
+        let dtype = creation.dtype_or(DType::F32);
         ensure!(dtype.is_float(), DType, "a floating-point dtype is needed, not {dtype}");
         let has_bias = self.affine && self.bias.unwrap_or(usual_bias);
         Ok([
@@ -28,6 +28,25 @@ impl NormOptions {
             has_bias.then(|| init::param(Tensor::zeros(shape, creation))).transpose()?,
         ])
     }
+}
+
+/// The running mean and variance of `channels` and the count of batches, if they are `wanted`.
+pub(super) fn running_statistics(
+    wanted: bool,
+    channels: usize,
+    momentum: f64,
+    creation: &Creation,
+) -> Result<[Option<Param>; 3]> {
+    ensure!((0.0..=1.0).contains(&momentum), Argument, "the momentum cannot be {momentum}");
+    if !wanted {
+        return Ok([None, None, None]);
+    }
+    Ok([
+        init::buffer(Tensor::zeros(channels, creation))?,
+        init::buffer(Tensor::ones(channels, creation))?,
+        init::buffer(Tensor::zeros((), creation.of(DType::I64)))?,
+    ]
+    .map(Some))
 }
 
 #[track_caller]
