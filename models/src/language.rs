@@ -38,8 +38,8 @@ impl Decoder {
     /// Give no caches to start at position zero and keep nothing.
     #[track_caller]
     pub fn hidden(&self, tokens: &Tensor, caches: &mut [KvCache]) -> Tensor {
-        let (count, depth) = match tokens.dims() {
-            Ok([_, count]) => (count, self.depth()),
+        let (rows, count, depth) = match tokens.dims() {
+            Ok([rows, count]) => (rows, count, self.depth()),
             Err(error) => return Tensor::failed(error),
         };
         if !caches.is_empty() && caches.len() != depth {
@@ -50,6 +50,14 @@ impl Decoder {
         }
         let positions =
             caches.first().unwrap_or(&KvCache::growing()).positions(count, &self.device());
+        if let Ok([held, _]) = positions.dims()
+            && held != rows
+            && held > 1
+        {
+            return Tensor::failed(crate::refused(format!(
+                "the caches are padded for {held} rows, but the tokens have {rows}"
+            )));
+        }
         let hidden = match self {
             Self::Llama(own) => own.hidden(tokens, &positions, caches),
             Self::Gpt2(own) => own.hidden(tokens, &positions, caches),

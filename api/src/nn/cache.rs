@@ -350,11 +350,21 @@ impl KvCache {
         let has_rows = |x: Valid<'_>| x.rank() > 2 && x.shape()[0] == padding.len();
         let fits = padding.is_empty()
             || new.into_iter().all(has_rows) && padding.iter().all(|&own| own <= added);
-        ensure!(fits, Shape, "the padding {padding:?} does not fit keys of {:?}", keys.shape());
+        ensure!(
+            fits,
+            Shape,
+            "the padding {padding:?} does not fit keys of {:?}: `pad` takes a count for each row of the next positions",
+            keys.shape()
+        );
         for (buffer, x) in self.buffers.iter().flatten().zip(new) {
             let buffer = buffer.valid()?;
             let (wanted, home) = (with_length(buffer, added), buffer.device());
-            ensure!(x.shape() == wanted, Shape, "the cache needs {wanted:?}, not {:?}", x.shape());
+            ensure!(
+                x.shape() == wanted,
+                Shape,
+                "the cache needs {wanted:?}, not {:?}, to match the rows and heads that it holds",
+                x.shape()
+            );
             ensure!(x.device() == home, Device, "the cache is on {home}; move them with `.to()`");
         }
         ensure!(

@@ -143,4 +143,7 @@ fn caches_that_are_padded_differently_are_refused() {
     let mut caches = network.caches();
     caches[0].pad(&[1]);
     assert_fails(network.hidden(&crate::row(&[1, 2]), &mut caches).wait(), "all of them alike");
+    let mut caches = network.caches();
+    caches.iter_mut().for_each(|cache| cache.pad(&[0, 1]));
+    assert_fails(network.hidden(&crate::row(&[1, 2]), &mut caches).wait(), "padded for 2 rows");
 }
