@@ -120,7 +120,10 @@ impl Backend for Cpu {
         if condition.is_some_and(|flag| unsafe { Strided::of(&flag).at.read::<u8>() } == 0) {
             return Ok(());
         }
-        lists.iter().try_for_each(|operands| map::update(program, &all_strided(operands)))
+        lists.iter().try_for_each(|operands| {
+            let operands = all_strided(operands);
+            map::run(program, &operands, &operands[..program.results().len()])
+        })
     }
 
     fn upload(&mut self, source: TensorRef<'_>, target: TensorRef<'_>) -> Result<()> {

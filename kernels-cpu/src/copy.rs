@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use crate::parallel;
-use crate::simd::vectorized;
+use crate::simd::{keep_shape, vectorized};
 use crate::strided::{Ptr, Strided, axes_of, with_bits};
 use crate::walk::{Axis, Walk, pieces};
 
@@ -131,15 +131,13 @@ unsafe fn copy_block<T: Copy>(to: Ptr, from: Ptr, rows: Axis<2>, cols: Axis<2>) 
                 copy_each::<T>(to, from, cols, rows.with_len(strip.len()));
             }
         } else if cols.steps == [size, size] {
-            (0..rows.len)
-                .map(row)
-                .for_each(|(to, from)| to.copy_from(from, cols.len * size_of::<T>()));
+            copy_rows(to, from, rows, cols.len * size_of::<T>());
         } else if cols.steps == [size, 0] {
             vectorized(
                 #[inline(always)]
                 || {
                     for (to, from) in (0..rows.len).map(row) {
-                        to.slice_mut(cols.len).fill(from.read::<T>());
+                        fill_row(to.slice_mut(cols.len), from.read::<T>());
                     }
                 },
             );
@@ -163,6 +161,32 @@ unsafe fn copy_block<T: Copy>(to: Ptr, from: Ptr, rows: Axis<2>, cols: Axis<2>) 
             copy_each::<T>(to, from, rows, cols);
         }
     }
+}
+
+/// # Safety
+/// That of [`runs`].
+#[inline(never)]
+unsafe fn copy_rows(to: Ptr, from: Ptr, rows: Axis<2>, bytes: usize) {
+    vectorized(
+        #[inline(always)]
+        // SAFETY: the caller's promise.
+        move || unsafe { runs(to, from, bytes, rows.len, rows.steps) },
+    );
+}
+
+/// The last whole vectors overlap those before them, since a row may be too short to repay a loop over the rest.
+#[inline(always)]
+fn fill_row<T: Copy>(row: &mut [T], value: T) {
+    let Some(last) = row.len().checked_sub(SQUARE) else { return row.fill(value) };
+    let (row, mut start) = (row.as_mut_ptr(), 0);
+    // SAFETY: no chunk starts after the last.
+    let write = |start| unsafe { *row.add(start).cast() = [value; SQUARE] };
+    while start < last {
+        write(start);
+        start += SQUARE;
+        keep_shape();
+    }
+    write(last);
 }
 
 /// # Safety
@@ -219,8 +243,10 @@ unsafe fn transpose_words(to: Ptr, from: Ptr, rows: Axis<2>, cols: Axis<2>) {
         |len: usize, side: usize| (0..len.div_ceil(side)).map(move |i| (side * i).min(len - side));
     for row in starts(rows.len, 4) {
         for col in starts(cols.len, 8) {
-            let from = |j| from.skip(4 * row).nth(col + j, cols.steps[1]).cast();
-            let to = |i| to.skip(4 * col).nth(row + i, rows.steps[0]).cast();
+            let from = from.skip(4 * row).nth(col, cols.steps[1]);
+            let to = to.skip(4 * col).nth(row, rows.steps[0]);
+            let (from, to) =
+                (|j| from.nth(j, cols.steps[1]).cast(), |i| to.nth(i, rows.steps[0]).cast());
             // SAFETY: these four rows of eight columns are in both rectangles.
             unsafe {
                 let a = _mm256_loadu2_m128(from(4), from(0));

@@ -6,8 +6,8 @@
 use cantus_runtime::{Result, bail};
 
 use crate::simd::vectorized;
-use crate::strided::{Strided, axes_of, with_bits};
-use crate::walk::{Axis, Run, Walk};
+use crate::strided::{Ptr, Strided, axes_of, with_bits};
+use crate::walk::{Axis, Block, Run, Walk};
 use crate::{copy, parallel};
 
 pub fn run(axis: usize, input: Strided, index: Strided, output: Strided) -> Result<()> {
@@ -15,6 +15,12 @@ pub fn run(axis: usize, input: Strided, index: Strided, output: Strided) -> Resu
     let walk = Walk::new(indexed_axes([index, output, input], axis));
     let (jump, write) = (&input.step(axis), copy::mover(input.size()));
     parallel::split(walk.len(), if walk.cols.steps[0] == 0 { 1 } else { 4 }, 64, &|range| {
+        if walk.cols.steps == [0, input.size() as isize, input.size() as isize] {
+            // SAFETY: the indices were checked, and chunks write disjoint parts of the output.
+            return walk.blocks(range).for_each(|block| unsafe {
+                move_rows([index.at, output.at, input.at], block, *jump)
+            });
+        }
         with_bits!(input.size(), T => walk.runs(range, |Run { offsets: [i, to, from], len, .. }| {
             let (index, to, from) = (index.at.step(i), output.at.step(to), input.at.step(from));
             // SAFETY: the indices were checked, and chunks write disjoint parts of the output.
@@ -22,11 +28,12 @@ pub fn run(axis: usize, input: Strided, index: Strided, output: Strided) -> Resu
                 // Copies stay in registers, whereas the writes below might change what is borrowed.
                 let ([index_step, to_step, from_step], jump) = (walk.cols.steps, *jump);
                 let source = |j| from.nth(index.nth(j, index_step).read::<i64>() as usize, jump);
-                if walk.cols.steps == [0, size_of::<T>() as isize, size_of::<T>() as isize] {
-                    return copy::runs(to, source(0), len * size_of::<T>(), 1, [0; 2]);
-                }
                 if index_step == 0 {
                     return write(to, source(0), Axis::UNIT, Axis { len, steps: [to_step, from_step] });
+                }
+                if walk.cols.steps == [8, size_of::<T>() as isize, 0] && jump == size_of::<T>() as isize {
+                    let pairs = to.slice_mut::<T>(len).iter_mut().zip(index.slice::<i64>(len));
+                    return pairs.for_each(|(to, &at)| *to = *from.cast::<T>().add(at as usize));
                 }
                 for j in 0..len {
                     to.nth(j, to_step).write(source(j).nth(j, from_step).read::<T>());
@@ -35,6 +42,22 @@ pub fn run(axis: usize, input: Strided, index: Strided, output: Strided) -> Resu
         }))
     });
     Ok(())
+}
+
+/// Moves dense rows that have one index each. `at` has the index, the output and the input.
+///
+/// # Safety
+/// The block is in all three, its indices are in range, and its part of the output is the caller's alone.
+unsafe fn move_rows(at: [Ptr; 3], Block { offsets, rows, cols, .. }: Block<3>, jump: isize) {
+    let ([index, output, input], bytes) = (at, cols.len * cols.steps[1] as usize);
+    for row in 0..rows.len {
+        let [i, to, from] = rows.advance(offsets, row);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let from = input.step(from).nth(index.step(i).read::<i64>() as usize, jump);
+            copy::runs(output.step(to), from, bytes, 1, [0; 2]);
+        }
+    }
 }
 
 /// The axes of an index, of a tensor of its shape, and of the tensor that it points into along `axis`.

@@ -1,5 +1,7 @@
 //! The arithmetic that sums and products need, on every type that they are computed in.
 
+use std::ops::{Add, Mul};
+
 use cantus_runtime::{c64, c128};
 use num_complex::Complex;
 
@@ -48,9 +50,9 @@ macro_rules! numbers {
 }
 
 numbers!(u8: u8, u16: u16, u32: u32, u64: u64 => 0, 1, Self::wrapping_add, Self::wrapping_mul, |x| x);
-numbers!(f32: f64, f64: f64 => 0.0, 1.0, std::ops::Add::add, std::ops::Mul::mul, |x| x as _);
+numbers!(f32: f64, f64: f64 => 0.0, 1.0, Add::add, Mul::mul, |x| x as _);
 numbers!(c64: c128, c128: c128 => Self::new(0.0, 0.0), Self::new(1.0, 0.0),
-    std::ops::Add::add, std::ops::Mul::mul, |z| Complex::new(z.re as _, z.im as _));
+    Add::add, Mul::mul, |z| Complex::new(z.re as _, z.im as _));
 
 /// Evaluates `$body` with `$T` as the [`Number`] of a dtype that is neither `bool` nor half. Wrapping
 /// arithmetic ignores the sign, so signed integers share the code of unsigned ones.
@@ -93,15 +95,20 @@ pub fn is_nan<T: PartialOrd + Copy>(x: T) -> bool {
 }
 
 /// The larger, or NaN if either is.
+///
+/// Adding keeps the two choices apart, and then the first is one instruction. As a single choice whose result replaces `a`
+/// in memory, it would be compiled to a masked store, which is slow on AMD's processors.
 #[inline(always)]
-pub fn larger<T: PartialOrd + Copy>(a: T, b: T) -> T {
-    if (a >= b) | is_nan(a) { a } else { b }
+pub fn larger<T: PartialOrd + Copy + Add<Output = T>>(a: T, b: T) -> T {
+    let ordinary = if b > a { b } else { a };
+    if is_nan(b) { b + b } else { ordinary }
 }
 
 /// The smaller, or NaN if either is.
 #[inline(always)]
-pub fn smaller<T: PartialOrd + Copy>(a: T, b: T) -> T {
-    if (a <= b) | is_nan(a) { a } else { b }
+pub fn smaller<T: PartialOrd + Copy + Add<Output = T>>(a: T, b: T) -> T {
+    let ordinary = if b < a { b } else { a };
+    if is_nan(b) { b + b } else { ordinary }
 }
 
 /// Whether `x` displaces `best` in a search for the first maximum, in which NaN wins.

@@ -44,11 +44,11 @@ pub fn run(
 fn lanes<T: Number>(
     tensors: [Strided; 3],
     axis: usize,
-    next: impl Fn(T::Wide, T::Wide, T::Wide) -> T::Wide + Sync,
+    next: impl Fn(T::Wide, T::Wide, T::Wide) -> T::Wide + Copy + Sync,
 ) {
     let (along, lanes) = split_off(tensors, axis);
     let [h, a, b] = tensors.map(|tensor| tensor.at);
-    let advance = |state: &mut T::Wide, first: bool, [to, from_a, from_b]: [isize; 3]| {
+    let advance = move |state: &mut T::Wide, first: bool, [to, from_a, from_b]: [isize; 3]| {
         // SAFETY: the offsets are those of one position, in a lane that is this thread's alone.
         unsafe {
             let (a, b) = (a.step(from_a).read::<T>().widen(), b.step(from_b).read::<T>().widen());
@@ -56,18 +56,23 @@ fn lanes<T: Number>(
             h.step(to).write(T::narrow(*state));
         }
     };
-    let together = lanes.cols.steps[0] == size_of::<T>() as isize;
+    let together = lanes.cols.len > 1 && lanes.cols.steps[0] == size_of::<T>() as isize;
     parallel::split(lanes.len(), 4 * along.len, if together { 32 } else { 1 }, &|range| {
         let mut states = [T::Wide::ZERO; ABREAST];
         lanes.runs(range, |run| {
-            for group in pieces(0..run.len, if together { ABREAST } else { 1 }) {
-                let start = lanes.cols.advance(run.offsets, group.start);
-                if group.len() == 1 {
+            if !together {
+                // Copies stay in registers, whereas the writes might change what is borrowed.
+                let (along, cols, advance) = (along, lanes.cols, advance);
+                for start in (0..run.len).map(|lane| cols.advance(run.offsets, lane)) {
                     let mut state = T::Wide::ZERO;
-                    (0..along.len)
-                        .for_each(|i| advance(&mut state, i == 0, along.advance(start, i)));
-                    continue;
+                    advance(&mut state, true, start);
+                    (1..along.len)
+                        .for_each(|i| advance(&mut state, false, along.advance(start, i)));
                 }
+                return;
+            }
+            for group in pieces(0..run.len, ABREAST) {
+                let start = lanes.cols.advance(run.offsets, group.start);
                 for i in 0..along.len {
                     for (j, state) in states[..group.len()].iter_mut().enumerate() {
                         advance(state, i == 0, lanes.cols.advance(along.advance(start, i), j));

@@ -145,8 +145,8 @@ pub fn keep_shape() {
     std::hint::black_box(());
 }
 
-/// Evaluates `$body` on chunks that cover `0..$len`. Each begins at `$start`, and its length `$W` is a
-/// constant: the first of `$width` that fits. The last of those is one.
+/// Evaluates `$body` on chunks of `0..$len`. Each begins at `$start`, and its length `$W` is a
+/// constant: the first of `$width` that fits. If the last of those is one, they cover it.
 macro_rules! in_chunks {
     ($len:expr, [$($width:expr),*], |$start:ident, $W:ident| $body:expr) => {{
         let (len, mut $start) = ($len, 0usize);

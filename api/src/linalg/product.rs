@@ -34,8 +34,22 @@ pub fn kron(a: &Tensor, b: &Tensor) -> Tensor {
     composed("kron", [a, b], |[a, b]| {
         let rank = a.rank().max(b.rank());
         let [outer, inner] = [a, b].map(|x| [&vec![1; rank - x.rank()], x.shape()].concat());
-        let blocks = a.reshape(Vec::from_iter(outer.iter().flat_map(|&len| [len, 1])))
-            * b.reshape(Vec::from_iter(inner.iter().flat_map(|&len| [1, len])));
+        let mut sides = [
+            a.reshape(Vec::from_iter(outer.iter().flat_map(|&len| [len, 1]))),
+            b.reshape(Vec::from_iter(inner.iter().flat_map(|&len| [1, len]))),
+        ];
+        // Tall factors are small beside the result even when spread along whole rows of it, which multiply faster.
+        // The gradient of a half type would be rounded twice.
+        if let ([.., high, left], [.., tall, right]) = (&outer[..], &inner[..])
+            && *high.min(tall) >= 4
+            && [a, b].iter().all(|x| x.numel() > 0 && !x.dtype().is_half())
+        {
+            for side in &mut sides {
+                let shape = [&side.shape()?[..2 * rank - 2], &[*left, *right]].concat();
+                *side = side.broadcast_to(shape).contiguous();
+            }
+        }
+        let blocks = &sides[0] * &sides[1];
         Ok(blocks
             .reshape(Vec::from_iter(outer.iter().zip(inner).map(|(a, b)| a.saturating_mul(b)))))
     })

@@ -5,8 +5,9 @@ use cantus_runtime::ensure;
 use cantus_runtime::op::{Composite, ScalarOp};
 
 use super::composite::{composite, defined};
+use super::pointwise::pointwise;
 use super::{Valid, composed, primitive};
-use crate::args::{Int, keep};
+use crate::args::{Int, Operand, keep};
 use crate::linalg::{Tangent, with_rule};
 use crate::{Result, Tensor};
 
@@ -43,6 +44,10 @@ fn softmax(x: Valid<'_>, axis: usize, log: bool) -> Result<Tensor> {
     composite(Composite::Softmax { log }, &[&x], forward, Some(backward)).map(|[y]| y)
 }
 
+fn leaky(x: Valid<'_>, slope: impl Into<Operand>) -> Tensor {
+    pointwise("leaky_relu", ScalarOp::LeakyRelu, [x.into(), slope.into()])
+}
+
 /// # Activations
 impl Tensor {
     /// `relu(x)²`.
@@ -63,7 +68,7 @@ impl Tensor {
     #[doc = example!([-1.0, 3.0].leaky_relu(0.01) => [-0.01, 3.0])]
     #[track_caller]
     pub fn leaky_relu(&self, slope: f64) -> Self {
-        composed("leaky_relu", [self], |[x]| x.widened(|x| Ok(x.gt(0).if_else(x, x * slope))))
+        composed("leaky_relu", [self], |[x]| x.check_float().map(|()| leaky(x, slope)))
     }
 
     /// [`leaky_relu`](Self::leaky_relu) with learned slopes: one for all, or one for each position of the
@@ -81,7 +86,7 @@ impl Tensor {
             weight.check_float()?;
             let shape =
                 Vec::from_iter((0..x.rank()).map(|axis| if axis == 1 { slopes } else { 1 }));
-            x.widened(|x| Ok(x.gt(0).if_else(x, x * weight.cast(x.dtype()).reshape(shape))))
+            x.widened(|x| Ok(leaky(x, weight.cast(x.dtype()).reshape(shape))))
         })
     }
 
@@ -108,7 +113,7 @@ impl Tensor {
     #[doc = example!([-4.0, 0.0, 4.0].hardsigmoid() => [0.0, 0.5, 1.0])]
     #[track_caller]
     pub fn hardsigmoid(&self) -> Self {
-        composed("hardsigmoid", [self], |[x]| x.widened(|x| Ok((x + 3).relu6() / 6)))
+        composed("hardsigmoid", [self], |[x]| x.widened(|x| Ok((x + 3).relu6() * (1.0 / 6.0))))
     }
 
     /// `x * hardsigmoid(x)`.
@@ -116,7 +121,7 @@ impl Tensor {
     #[track_caller]
     pub fn hardswish(&self) -> Self {
         // With a rule, it saves only its input, and each direction is one pass.
-        let slope = |x: &Self| x.le(-3).if_else(0, x.ge(3).if_else(1, x / 3 + 0.5));
+        let slope = |x: &Self| x.le(-3).if_else(0, x.ge(3).if_else(1, x * (1.0 / 3.0) + 0.5));
         let wide = |x: Valid<'_>| {
             let rule = move |[x]: [Self; 1], _, [dx]: [Tangent; 1]| Ok([dx.times(&slope(&x))]);
             with_rule("hardswish", [&*x], |[x]| Ok([x.hardsigmoid() * x]), rule).map(|[y]| y)

@@ -134,8 +134,15 @@ impl Tensor {
     pub fn nan_to_num_with(&self, options: NanToNum) -> Self {
         composed("nan_to_num", [self], |[x]| {
             let most = largest(x.dtype().to_real());
+            // Without a gradient, clamping takes fewer steps.
+            let clamps = options.posinf.or(options.neginf).is_none()
+                && options.nan.abs() <= most
+                && !x.is_differentiated();
             let replaced = |x: &Self| {
                 let y = x.isnan().if_else(options.nan, x);
+                if clamps {
+                    return y.clamp(-most, most);
+                }
                 let y = x.eq(f64::INFINITY).if_else(options.posinf.unwrap_or(most), y);
                 x.eq(f64::NEG_INFINITY).if_else(options.neginf.unwrap_or(-most), y)
             };

@@ -1,5 +1,7 @@
 //! Loss functions.
 
+use std::cell::LazyCell;
+
 use cantus_runtime::ensure;
 use cantus_runtime::op::Composite;
 
@@ -7,6 +9,7 @@ use super::composite::{composite, defined};
 use super::precision::precise;
 use super::{Valid, composed, require};
 use crate::args::keep;
+use crate::linalg::{Tangent, with_rule};
 use crate::options::{Bce, ClassLoss, Huber, KlDiv, Reduction, SmoothL1};
 use crate::parallel::class_mean;
 use crate::{Result, Tensor};
@@ -37,9 +40,16 @@ fn paired(
 }
 
 /// Half the square of `gap` up to a size of `turn`, and linear beyond.
-fn huber(gap: &Tensor, turn: f64) -> Tensor {
-    let near = gap.abs().lt(turn);
-    near.if_else(near.if_else(gap, 0).square() * 0.5, (gap.abs() - 0.5 * turn) * turn)
+fn huber(gap: &Tensor, turn: f64) -> Result<Tensor> {
+    let forward = move |[gap]: [Tensor; 1]| {
+        let size = gap.abs();
+        let clipped = size.clamp_max(turn);
+        Ok([(size - &clipped * 0.5) * clipped])
+    };
+    let rule = move |[gap]: [Tensor; 1], _, [tangent]: [Tangent; 1]| {
+        Ok([tangent.times(&gap.abs().ge(turn).if_else(gap.sign() * turn, &gap))])
+    };
+    with_rule("huber", [gap], forward, rule).map(|[loss]| loss)
 }
 
 /// `log(p)`, or `log(1 - p)` for the `complement`. As in PyTorch, the value is at least -100 and the
@@ -63,15 +73,14 @@ fn class_axis(x: Valid<'_>) -> Result<usize> {
     x.axis(usize::from(x.rank() > 1))
 }
 
-/// The loss of each label, given log-probabilities along `axis`.
+/// The loss of each label that is `counted`, given log-probabilities along `axis`.
 fn label_losses(
     log_p: &Tensor,
     axis: usize,
     labels: &Tensor,
-    ignored: i64,
+    counted: &Tensor,
     smoothing: f64,
 ) -> Result<Tensor> {
-    let counted = labels.ne(ignored);
     let mut gains = log_p.gather(axis, &counted.if_else(labels, 0).unsqueeze(axis)).squeeze(axis);
     if smoothing > 0.0 {
         gains = gains * (1.0 - smoothing) + log_p.sum(axis) * (smoothing / log_p.dim(axis)? as f64);
@@ -86,7 +95,8 @@ fn cross_entropy(x: &Tensor, labels: &Tensor, ignored: i64, smoothing: f64) -> R
         let peak = x.valid()?.peak(&[axis]);
         let shifted = x - &peak;
         let log_total = shifted.exp().sum(keep(axis)).log();
-        let losses = label_losses(&(shifted - &log_total), axis, &inputs[1], ignored, smoothing)?;
+        let (log_p, labels) = (shifted - &log_total, &inputs[1]);
+        let losses = label_losses(&log_p, axis, labels, &labels.ne(ignored), smoothing)?;
         Ok([losses, Tensor::cat(&[peak, log_total], axis)])
     });
     let op = Composite::CrossEntropy { ignored, smoothing };
@@ -139,17 +149,17 @@ fn class_loss(
         "with classes on axis {axis}, the labels must have shape {wanted:?}"
     );
     let labels = target.to_positions()?;
+    let counted = LazyCell::new(|| labels.ne(options.ignore_index));
     let losses = if are_logits && weight.is_none() {
         cross_entropy(&x.movedim(axis, -1), &labels, options.ignore_index, smoothing)?
     } else {
-        label_losses(&weighted_log_p(), axis, &labels, options.ignore_index, smoothing)?
+        label_losses(&weighted_log_p(), axis, &labels, &counted, smoothing)?
     };
     if options.reduction != Reduction::Mean {
         return Ok(reduce(losses, options.reduction));
     }
-    let counted = labels.ne(options.ignore_index);
     let total_weight = match &weight {
-        Some(weight) => counted.if_else(weight.at(counted.if_else(labels, 0)), 0).sum_all(),
+        Some(weight) => counted.if_else(weight.at(counted.if_else(&labels, 0)), 0).sum_all(),
         None => counted.sum_all(),
     };
     class_mean(&losses.sum_all(), &total_weight, target)
@@ -242,7 +252,7 @@ impl Tensor {
         let Huber { delta, reduction } = options;
         composed("huber_loss", [self, target], |pair| {
             ensure!(delta > 0.0, Argument, "delta must be positive, not {delta}");
-            paired(pair, reduction, |x, y| Ok(huber(&(x - y), delta)))
+            paired(pair, reduction, |x, y| huber(&(x - y), delta))
         })
     }
 
@@ -254,7 +264,7 @@ impl Tensor {
         composed("smooth_l1_loss", [self, target], |pair| {
             ensure!((0.0..f64::INFINITY).contains(&beta), Argument, "beta cannot be {beta}");
             paired(pair, reduction, |x, y| {
-                Ok(if beta == 0.0 { (x - y).abs() } else { huber(&(x - y), beta) / beta })
+                Ok(if beta == 0.0 { (x - y).abs() } else { huber(&(x - y), beta)? / beta })
             })
         })
     }

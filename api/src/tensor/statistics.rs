@@ -151,7 +151,11 @@ impl Tensor {
                 let defined = order >= 0.0 || over.count > 0;
                 ensure!(defined, Shape, "an empty axis has no norm of order {order}");
                 Ok(match order {
-                    2.0 => guarded_power(&squared_magnitude(&x)?.sum(axes), 0.5),
+                    2.0 => {
+                        // The squares are not stored if their handle is gone before the next op.
+                        let total = squared_magnitude(&x)?.sum(axes);
+                        guarded_power(&total, 0.5)
+                    }
                     1.0 => x.abs().sum(axes),
                     0.0 => x.isnan().if_else(1, x.abs().sign()).sum(axes),
                     f64::INFINITY => x.abs().amax(axes),

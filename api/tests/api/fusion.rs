@@ -128,6 +128,19 @@ fn absorbing_changes_no_bit() {
 }
 
 #[test]
+fn sums_of_products_have_the_bits_of_the_two_ops() {
+    for len in [8, 13, 40, 1000, 8192] {
+        let [x, y] = draw([&[20_000 / len + 1, len]; 2], &own_device());
+        for product in [&(|| &x * &y) as &dyn Fn() -> Tensor, &|| x.square()] {
+            let stored = product();
+            stored.wait().unwrap();
+            let fused = product().sum(-1);
+            assert_eq!(values(&fused), values(&stored.sum(-1)), "rows of {len}");
+        }
+    }
+}
+
+#[test]
 fn a_consumer_and_what_it_absorbs_fail_as_they_would_apart() {
     let device = own_device();
     let [x, row] = draw([&[256, 128], &[128]], &device);

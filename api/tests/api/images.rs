@@ -2,7 +2,7 @@
 
 use cantus::prelude::*;
 
-use crate::fixtures::{random, values};
+use crate::fixtures::{assert_close, random, values};
 
 #[test]
 fn bytes_are_rounded_once_and_do_not_wrap() -> Result<()> {
@@ -61,4 +61,25 @@ fn volumes_pool_alike_whether_their_channels_lie_first_or_last() {
         assert_eq!(both[0].0, both[1].0);
         assert!(values(&(&both[0].1 - &both[1].1)).iter().all(|error| error.abs() < 1e-12));
     }
+}
+
+#[test]
+fn adaptive_pooling_of_many_channels_is_that_of_each() -> Result<()> {
+    // Whole numbers tie, and then the first maximum gets the gradient.
+    let x = random(&[2, 20, 7, 9], 1).round().requires_grad();
+    let seed = random(&[2, 20, 3, 4], 2);
+    let window = |i: usize, old: usize, new: usize| i * old / new..((i + 1) * old).div_ceil(new);
+    for is_max in [true, false] {
+        let windows = (0..12).map(|at| x.at((.., .., window(at / 4, 7, 3), window(at % 4, 9, 4))));
+        let pool = |own: Tensor| {
+            if is_max { own.max_with_index([2, 3])[0].clone() } else { own.mean([2, 3]) }
+        };
+        let wanted = Tensor::stack(&Vec::from_iter(windows.map(pool)), -1).unflatten(-1, (3, 4));
+        let found =
+            if is_max { x.adaptive_max_pool2d([3, 4]) } else { x.adaptive_avg_pool2d([3, 4]) };
+        assert_close(&found, &wanted);
+        let [found, wanted] = [found, wanted].map(|y| (y * &seed).sum_all().backward());
+        assert_close(&found?.wrt(&x), &wanted?.wrt(&x));
+    }
+    Ok(())
 }

@@ -270,3 +270,10 @@ fn a_complex_triangle_with_a_zero_on_its_diagonal_solves_nothing() -> Result<()>
     );
     Ok(())
 }
+
+#[test]
+fn a_kronecker_product_of_tall_factors_has_every_block() {
+    let (a, b) = (normal(&[2, 5, 3], DType::F64), normal(&[4, 6], DType::F64));
+    let blocks = Tensor::einsum("nij,kl->nikjl", &[&a, &b]).reshape([2, 20, 18]);
+    assert_near(&linalg::kron(&a, &b), blocks, 1e-15);
+}

@@ -34,6 +34,13 @@ pub fn power_partial(exponent: f64) -> Expr {
     }
 }
 
+/// The formula for `a` in `leaky_relu(a, slope)` with a known slope that is not negative. It reads the sign from the
+/// result, which the next op usually saves anyway.
+pub fn leaky_partial(slope: f64) -> Expr {
+    let (y, t) = (Expr::variable(RESULT), Expr::variable(TANGENT));
+    Expr::from(0.0).binary(ScalarOp::Lt, y).select(&t, &t * slope)
+}
+
 /// The formula for `acosh` of a complex number, where the root of a product may be on another branch.
 pub fn complex_acosh_partial() -> Expr {
     let (a, t) = (Expr::variable(0), Expr::variable(TANGENT));
@@ -55,6 +62,10 @@ fn formulas(op: ScalarOp) -> Vec<Expr> {
         Sign | Floor | Ceil | Round | Trunc => vec![zero()],
         Relu => vec![y.binary(Le, 0.0).select(0.0, t)],
         Relu6 => vec![y.binary(Le, 0.0).select(0.0, Expr::from(6.0).binary(Le, y).select(0.0, t))],
+        LeakyRelu => {
+            let is_positive = zero().binary(Lt, a);
+            vec![is_positive.select(t, t * b), is_positive.select(0.0, t * a)]
+        }
         Sqrt => vec![t / (y * 2.0)],
         Rsqrt => vec![t * (y * y * y * -0.5)],
         Exp => vec![t * y],

@@ -5,7 +5,9 @@ use cantus_runtime::{DType, Result, Scalar, bail};
 use smallvec::smallvec;
 
 use super::Needs;
-use super::partials::{RESULT, TANGENT, complex_acosh_partial, partial, power_partial};
+use super::partials::{
+    RESULT, TANGENT, complex_acosh_partial, leaky_partial, partial, power_partial,
+};
 use crate::node::Saved;
 use crate::{MapArg, Value, Values};
 
@@ -22,6 +24,7 @@ fn formula(program: &Program, position: usize) -> Option<Expr> {
         (ScalarOp::Pow, 0, &[exponent]) if !matches!(exponent, Scalar::Complex(_)) => {
             Some(power_partial(exponent.to()))
         }
+        (ScalarOp::LeakyRelu, 0, &[Scalar::Float(slope @ 0.0..)]) => Some(leaky_partial(slope)),
         (ScalarOp::Acosh, ..) if step.dtype.is_complex() => Some(complex_acosh_partial()),
         _ => partial(step.op, operand),
     }

@@ -11,6 +11,7 @@ mod real;
 mod recurrent;
 mod rotary;
 mod row;
+mod scatter_product;
 mod softmax;
 mod var_mean;
 
@@ -76,6 +77,12 @@ fn typed<T: Real>(
         }
         (Composite::VarMean { divisor }, Backward) => {
             var_mean::backward::<T>(divisor, inputs, outputs[0])
+        }
+        (Composite::ScatterProduct { axis, .. }, Forward) => {
+            scatter_product::forward::<T>(axis, inputs, outputs[0])?
+        }
+        (Composite::ScatterProduct { axis, .. }, Backward) => {
+            scatter_product::backward::<T>(axis, inputs, outputs[0], scratch)?
         }
         (Composite::ChannelMoments { groups }, _) => {
             channel_norm::moments::<T>(groups, inputs[0], outputs, scratch)?

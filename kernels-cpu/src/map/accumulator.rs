@@ -1,6 +1,6 @@
-//! Compiles a program of plain `f32` arithmetic for an accumulator machine of a few vector registers.
+//! Compiles a program of plain `f32` arithmetic and comparisons for an accumulator machine of a few vector registers.
 //!
-//! An optimizer's update has a dozen cheap steps, a root and a quotient. As separate loops over a tile, they
+//! An optimizer's update, a loss or a piecewise activation has many cheap steps. As separate loops over a tile, they
 //! take turns with the divider and with memory. Here a few vectors go through all steps, which are then
 //! close enough for the processor to overlap them. Each step rounds as its loop would.
 //!
@@ -10,6 +10,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use cantus_runtime::DType;
 use cantus_runtime::op::ScalarOp;
 use smallvec::SmallVec;
 
@@ -21,6 +22,9 @@ use crate::strided::Strided;
 
 /// The tile loops finish a shorter tensor before this would have repaid compiling.
 const MIN_LEN: usize = 8 * BLOCK;
+
+/// A single loop overlaps with memory by itself.
+const MIN_STEPS: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum MemoryOperand {
@@ -44,7 +48,11 @@ impl<'a> Accumulator<'a> {
     /// `None` if the plan has other steps or operands, the tensors are short, or the processor has no
     /// wide vectors.
     pub fn new(plan: &TilePlan, inputs: &'a [Strided], outputs: &'a [Strided]) -> Option<Self> {
-        if outputs[0].len() < MIN_LEN || simd::instructions() == Instructions::Portable {
+        if outputs[0].len() < MIN_LEN
+            || plan.instructions.len() < MIN_STEPS
+            || outputs.iter().any(|output| output.dtype != DType::F32)
+            || simd::instructions() == Instructions::Portable
+        {
             return None;
         }
         let code = compile(plan, inputs, outputs)?;
@@ -76,7 +84,7 @@ impl<'a> Accumulator<'a> {
                         }
                         MemoryOperand::Constant(value) => {
                             let own = workspace.skip(i * BYTES);
-                            let len = if opcode == Opcode::Scale { 1 } else { BLOCK };
+                            let len = if opcode.is_uniform() { 1 } else { BLOCK };
                             own.slice_mut(len).fill(value);
                             Address::block(own)
                         }
@@ -109,32 +117,44 @@ fn hash(a: u32, b: u32) -> u32 {
 struct DagNode {
     key: SortKey,
     /// What computes it if the accumulator has the first of `args`, and if it has the second.
-    opcodes: [Opcode; 2],
-    args: [u16; 2],
+    opcodes: (Opcode, Option<Opcode>),
+    args: [u16; 3],
+    arity: u8,
     /// The reads that are still to come, and the outputs that it has still to be stored to.
     uses: u16,
     is_result: bool,
     memory: Option<MemoryOperand>,
 }
 
+fn opcodes_of(op: ScalarOp) -> Option<(Opcode, Option<Opcode>)> {
+    macro_rules! table {
+        ($($op:ident $($reverse:ident)?,)*) => {
+            match op {
+                $(ScalarOp::$op => Some((Opcode::$op, None$(.or(Some(Opcode::$reverse)))?)),)*
+                _ => None,
+            }
+        };
+    }
+    table! {
+        Add Add, Mul Mul, Eq Eq, Ne Ne, Sub ReverseSub, Div ReverseDiv, Lt ReverseLt, Le ReverseLe,
+        Max, Min, Sqrt, Neg, Abs, Sign, Relu, Relu6, Select,
+    }
+}
+
 fn compile(plan: &TilePlan, inputs: &[Strided], outputs: &[Strided]) -> Option<Code> {
-    let (key, opcodes) = (SortKey::default(), [Opcode::Load; 2]);
-    let blank = DagNode { key, opcodes, args: [0; 2], uses: 0, is_result: false, memory: None };
+    let (key, opcodes, args) = (SortKey::default(), (Opcode::Load, None), [0; 3]);
+    let blank = DagNode { key, opcodes, args, arity: 0, uses: 0, is_result: false, memory: None };
     let mut nodes = SmallVec::<[_; 64]>::from_elem(blank, plan.locations.len());
     let nodes = &mut nodes[..];
     for instruction in &plan.instructions {
-        let op = instruction.f32_op?;
-        nodes[instruction.result].opcodes = match op {
-            ScalarOp::Sqrt => [Opcode::Sqrt; 2],
-            ScalarOp::Add => [Opcode::Add; 2],
-            ScalarOp::Mul => [Opcode::Mul; 2],
-            ScalarOp::Sub => [Opcode::Sub, Opcode::ReverseSub],
-            ScalarOp::Div => [Opcode::Div, Opcode::ReverseDiv],
-            _ => return None,
-        };
-        let [a, b, _] = instruction.args;
-        nodes[a].uses += 1;
-        nodes[b].uses += u16::from(op != ScalarOp::Sqrt);
+        let (op, DType::F32) = instruction.op? else { return None };
+        // A condition that is not computed here is a `bool`.
+        if op == ScalarOp::Select && nodes[instruction.args[0]].arity == 0 {
+            return None;
+        }
+        let node = &mut nodes[instruction.result];
+        (node.opcodes, node.arity) = (opcodes_of(op)?, op.arity() as u8);
+        instruction.args[..op.arity()].iter().for_each(|&arg| nodes[arg].uses += 1);
     }
     let mut results = SmallVec::<[(usize, usize); 4]>::from_slice(&plan.stores);
     for (value, (node, location)) in nodes.iter_mut().zip(&plan.locations).enumerate() {
@@ -145,13 +165,12 @@ fn compile(plan: &TilePlan, inputs: &[Strided], outputs: &[Strided]) -> Option<C
                 node.key = SortKey { height: 1, structure, leaves: i as u32 };
                 node.memory = Some(MemoryOperand::Input(i as u8));
             }
-            Location::Uniform(word) => {
+            Location::Uniform(word) | Location::Splat { word, .. } => {
                 // SAFETY: a word has room for any element, and only those of `f32` are operands.
                 let value = unsafe { word.source().read::<f32>() };
                 node.key.leaves = value.to_bits();
                 node.memory = Some(MemoryOperand::Constant(value));
             }
-            Location::Splat { .. } => return None,
             Location::Output(output) => results.push((value, output)),
             Location::Register(_) => {}
         }
@@ -161,17 +180,18 @@ fn compile(plan: &TilePlan, inputs: &[Strided], outputs: &[Strided]) -> Option<C
         nodes[value].is_result = true;
     }
     for instruction in &plan.instructions {
-        let ([mut a, mut b, _], value) = (instruction.args, instruction.result);
-        let commutes = nodes[value].opcodes[0] == nodes[value].opcodes[1];
+        let ([mut a, mut b, c], value) = (instruction.args, instruction.result);
+        let commutes = nodes[value].opcodes.1 == Some(nodes[value].opcodes.0);
         if commutes && nodes[a].key < nodes[b].key {
             (a, b) = (b, a);
         }
         let (left, right) = (nodes[a].key, nodes[b].key);
+        let third = nodes[c].key.height;
         let node = &mut nodes[value];
-        let own = hash(node.opcodes[0] as u32, node.uses.into());
-        node.args = [a as u16, b as u16];
+        let own = hash(node.opcodes.0 as u32, node.uses.into());
+        node.args = [a, b, c].map(|arg| arg as u16);
         node.key = SortKey {
-            height: left.height.max(right.height) + 1,
+            height: left.height.max(right.height).max(third) + 1,
             structure: hash(hash(own, left.structure), right.structure),
             leaves: hash(left.leaves, right.leaves),
         };
@@ -209,26 +229,33 @@ impl Emitter<'_> {
     }
 
     fn emit(&mut self, value: usize) {
-        let DagNode { opcodes, args, .. } = self.nodes[value];
-        let [a, b] = args.map(usize::from);
-        // The taller operand comes last, so that the longest chain stays in the accumulator.
-        for arg in if self.nodes[a].key <= self.nodes[b].key { [a, b] } else { [b, a] } {
-            self.compute(arg);
+        let DagNode { opcodes: (mut opcode, reverse), args, arity, .. } = self.nodes[value];
+        let mut args = args.map(usize::from);
+        // The taller operand comes last, so that the longest chain stays in the accumulator. If only the first can be
+        // there, that comes last.
+        let [a, b, _] = args;
+        let is_in_order = reverse.is_some() && self.nodes[a].key <= self.nodes[b].key;
+        let order = if is_in_order { [0, 1, 2] } else { [2, 1, 0] };
+        for position in order.into_iter().filter(|&position| position < arity.into()) {
+            self.compute(args[position]);
         }
-        let (opcode, first, second) =
-            match self.accumulator == Some(b) || self.nodes[a].key.height == 0 {
-                true => (opcodes[1], b, a),
-                false => (opcodes[0], a, b),
-            };
-        self.load(first);
-        if opcode == Opcode::Sqrt {
+        if let Some(reverse) = reverse
+            && (self.accumulator == Some(b) || self.nodes[a].key.height == 0)
+        {
+            (opcode, args) = (reverse, [b, a, a]);
+        }
+        self.load(args[0]);
+        if arity == 1 {
             // It reads no operand, so any will do.
             self.code.push((opcode, MemoryOperand::Spill(0)));
-        } else {
-            let operand = self.nodes[second].memory.expect("`load` spills a value that has uses");
-            let scales = opcode == Opcode::Mul && matches!(operand, MemoryOperand::Constant(_));
-            self.code.push((if scales { Opcode::Scale } else { opcode }, operand));
-            self.nodes[second].uses -= 1;
+        }
+        for (&arg, opcode) in args[1..arity.into()].iter().zip([opcode, Opcode::Otherwise]) {
+            let operand = self.nodes[arg].memory.expect("`load` spills a value that has uses");
+            self.code.push(match operand {
+                MemoryOperand::Constant(value) => (opcode.with_constant(value), operand),
+                _ => (opcode, operand),
+            });
+            self.nodes[arg].uses -= 1;
         }
         self.accumulator = Some(value);
         if self.nodes[value].is_result {

@@ -13,7 +13,7 @@ const VECTORS: usize = 8;
 /// The elements that the widest vectors take at once.
 pub const BLOCK: usize = VECTORS * 16;
 
-/// What is done with the accumulator and an operand. The last two have the accumulator on the right.
+/// What is done with the accumulator and an operand. The reverse ones have the accumulator on the right.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Opcode {
     Load,
@@ -27,6 +27,43 @@ pub enum Opcode {
     Div,
     ReverseSub,
     ReverseDiv,
+    Neg,
+    Abs,
+    Sign,
+    Relu,
+    Relu6,
+    Max,
+    Min,
+    /// `Max` and `Min` with a uniform operand that is not NaN.
+    AtLeast,
+    AtMost,
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    ReverseLt,
+    ReverseLe,
+    /// Its operand where the accumulator holds, and elsewhere that of the next opcode, which is `Otherwise`.
+    Select,
+    Otherwise,
+}
+
+impl Opcode {
+    /// Its form for an operand that is this constant.
+    pub fn with_constant(self, value: f32) -> Self {
+        match self {
+            Self::Mul => Self::Scale,
+            Self::Max if !value.is_nan() => Self::AtLeast,
+            Self::Min if !value.is_nan() => Self::AtMost,
+            _ => self,
+        }
+    }
+
+    /// Whether it reads only the first element of its operand.
+    #[inline(always)]
+    pub fn is_uniform(self) -> bool {
+        matches!(self, Self::Scale | Self::AtLeast | Self::AtMost)
+    }
 }
 
 /// Where an operand is.
@@ -42,7 +79,7 @@ impl Address {
         Self { at, mask: usize::MAX }
     }
 
-    /// One block that serves every position. [`Opcode::Scale`] reads only its first element.
+    /// One block that serves every position.
     pub fn block(at: Ptr) -> Self {
         Self { at, mask: 0 }
     }
@@ -76,7 +113,7 @@ macro_rules! superinstructions {
                 unsafe {
                     match self {
                         $(Self::$name => {$(
-                            execute(simd, accumulator, Opcode::$opcode, *addresses, offset);
+                            execute(simd, accumulator, Opcode::$opcode, addresses, offset);
                             addresses = addresses.add(1);
                         )*})*
                     }
@@ -88,12 +125,19 @@ macro_rules! superinstructions {
 }
 
 // The first that fits is taken. The long ones are the optimizers' running means and their last step,
-// in the one order that the compiler gives them.
+// in the one order that the compiler gives them, and choices, whose conditions then take no steps of their own.
 superinstructions! {
     MeanSquare: Load Scale Store Load Mul Scale Add Store,
     AdamStep: Sqrt Scale Add ReverseDiv Scale ReverseSub Store,
     Mean: Load Sub Scale Add Store,
     Decay: Load Scale Store,
+    IfEq: Load Eq Select Otherwise,
+    IfNe: Load Ne Select Otherwise,
+    IfLt: Load Lt Select Otherwise,
+    IfLe: Load Le Select Otherwise,
+    IfGt: Load ReverseLt Select Otherwise,
+    IfGe: Load ReverseLe Select Otherwise,
+    Clamp: AtLeast AtMost,
     Load: Load,
     Store: Store,
     Sqrt: Sqrt,
@@ -104,6 +148,22 @@ superinstructions! {
     Div: Div,
     ReverseSub: ReverseSub,
     ReverseDiv: ReverseDiv,
+    Neg: Neg,
+    Abs: Abs,
+    Sign: Sign,
+    Relu: Relu,
+    Relu6: Relu6,
+    Max: Max,
+    Min: Min,
+    AtLeast: AtLeast,
+    AtMost: AtMost,
+    Eq: Eq,
+    Ne: Ne,
+    Lt: Lt,
+    Le: Le,
+    ReverseLt: ReverseLt,
+    ReverseLe: ReverseLe,
+    Select: Select Otherwise,
 }
 
 /// A list of opcodes.
@@ -120,8 +180,7 @@ impl Bytecode {
             let fits = SUPERINSTRUCTIONS.iter().find(|(_, own)| {
                 own.len() <= rest.len() && own.iter().zip(rest).all(|(a, (b, _))| a == b)
             });
-            let &(superinstruction, own) =
-                fits.expect("each opcode is a superinstruction by itself");
+            let &(superinstruction, own) = fits.expect("each step is a superinstruction by itself");
             superinstructions.push(superinstruction);
             rest = &rest[own.len()..];
         }
@@ -168,39 +227,96 @@ impl pulp::WithSimd for BlockLoop<'_> {
     }
 }
 
+/// Each gives the bits of its op's tile loop.
+///
 /// # Safety
-/// The operand is live at `offset`, and this thread's alone if it is stored to.
+/// The operands are live at `offset`, and this thread's alone if they are stored to.
 #[inline(always)]
 unsafe fn execute<S: Simd>(
     simd: S,
     accumulator: &mut [S::f32s; VECTORS],
     opcode: Opcode,
-    address: Address,
+    addresses: *const Address,
     offset: usize,
 ) {
     // These have no checks in a build with debug assertions, unlike `read_unaligned` and its like.
     #[repr(C, packed)]
     struct Unaligned<T>(T);
-    let offset = if opcode == Opcode::Scale { 0 } else { offset & address.mask };
-    let at = address.at.skip(offset).cast::<[Unaligned<S::f32s>; VECTORS]>();
+    let offset = if opcode.is_uniform() { 0 } else { offset };
+    let place =
+        |Address { at, mask }| at.skip(offset & mask).cast::<[Unaligned<S::f32s>; VECTORS]>();
+    // SAFETY: the caller's promise.
+    let (at, otherwise) =
+        unsafe { (place(*addresses), place(*addresses.add((opcode == Opcode::Select).into()))) };
+    let (zero, one, six) = (simd.splat_f32s(0.0), simd.splat_f32s(1.0), simd.splat_f32s(6.0));
     for (i, own) in accumulator.iter_mut().enumerate() {
+        let a = *own;
         // SAFETY: the caller's promise.
         unsafe {
             *own = match opcode {
                 Opcode::Load => (*at)[i].0,
                 Opcode::Store => {
-                    (*at)[i].0 = *own;
-                    *own
+                    (*at)[i].0 = a;
+                    a
                 }
-                Opcode::Sqrt => simd.sqrt_f32s(*own),
-                Opcode::Add => simd.add_f32s(*own, (*at)[i].0),
-                Opcode::Mul => simd.mul_f32s(*own, (*at)[i].0),
-                Opcode::Scale => simd.mul_f32s(*own, simd.splat_f32s(*at.cast::<f32>())),
-                Opcode::Sub => simd.sub_f32s(*own, (*at)[i].0),
-                Opcode::Div => simd.div_f32s(*own, (*at)[i].0),
-                Opcode::ReverseSub => simd.sub_f32s((*at)[i].0, *own),
-                Opcode::ReverseDiv => simd.div_f32s((*at)[i].0, *own),
+                Opcode::Sqrt => simd.sqrt_f32s(a),
+                Opcode::Add => simd.add_f32s(a, (*at)[i].0),
+                Opcode::Mul => simd.mul_f32s(a, (*at)[i].0),
+                Opcode::Scale => simd.mul_f32s(a, simd.splat_f32s(*at.cast::<f32>())),
+                Opcode::Sub => simd.sub_f32s(a, (*at)[i].0),
+                Opcode::Div => simd.div_f32s(a, (*at)[i].0),
+                Opcode::ReverseSub => simd.sub_f32s((*at)[i].0, a),
+                Opcode::ReverseDiv => simd.div_f32s((*at)[i].0, a),
+                Opcode::Neg => simd.neg_f32s(a),
+                Opcode::Abs => simd.abs_f32s(a),
+                Opcode::Sign => simd.sub_f32s(
+                    simd.select_f32s(simd.less_than_f32s(zero, a), one, zero),
+                    simd.select_f32s(simd.less_than_f32s(a, zero), one, zero),
+                ),
+                // On x86, a maximum or minimum is its second operand if the two are equal or unordered.
+                Opcode::Relu => simd.max_f32s(zero, a),
+                Opcode::Relu6 => simd.min_f32s(six, simd.max_f32s(zero, a)),
+                Opcode::AtLeast => simd.max_f32s(simd.splat_f32s(*at.cast::<f32>()), a),
+                Opcode::AtMost => simd.min_f32s(simd.splat_f32s(*at.cast::<f32>()), a),
+                Opcode::Max | Opcode::Min => {
+                    let b = (*at)[i].0;
+                    let ordinary = if opcode == Opcode::Max {
+                        simd.max_f32s(b, a)
+                    } else {
+                        simd.min_f32s(b, a)
+                    };
+                    simd.select_f32s(simd.equal_f32s(b, b), ordinary, simd.add_f32s(b, b))
+                }
+                Opcode::Eq => condition(simd, simd.equal_f32s(a, (*at)[i].0)),
+                Opcode::Ne => condition(simd, simd.not_m32s(simd.equal_f32s(a, (*at)[i].0))),
+                Opcode::Lt => condition(simd, simd.less_than_f32s(a, (*at)[i].0)),
+                Opcode::Le => condition(simd, simd.less_than_or_equal_f32s(a, (*at)[i].0)),
+                Opcode::ReverseLt => condition(simd, simd.less_than_f32s((*at)[i].0, a)),
+                Opcode::ReverseLe => condition(simd, simd.less_than_or_equal_f32s((*at)[i].0, a)),
+                Opcode::Select => simd.select_f32s(mask_of(simd, a), (*at)[i].0, (*otherwise)[i].0),
+                Opcode::Otherwise => a,
             }
         }
+    }
+}
+
+/// A mask as the accumulator holds it: itself if it is a vector, and else ones and zeros.
+#[inline(always)]
+fn condition<S: Simd>(simd: S, mask: S::m32s) -> S::f32s {
+    match size_of::<S::m32s>() == size_of::<S::f32s>() {
+        // SAFETY: the sizes are equal, and any bits are floats.
+        true => unsafe { std::mem::transmute_copy(&mask) },
+        false => simd.select_f32s(mask, simd.splat_f32s(1.0), simd.splat_f32s(0.0)),
+    }
+}
+
+/// # Safety
+/// It came from [`condition`].
+#[inline(always)]
+unsafe fn mask_of<S: Simd>(simd: S, condition: S::f32s) -> S::m32s {
+    match size_of::<S::m32s>() == size_of::<S::f32s>() {
+        // SAFETY: the caller's promise.
+        true => unsafe { std::mem::transmute_copy(&condition) },
+        false => simd.less_than_f32s(simd.splat_f32s(0.0), condition),
     }
 }

@@ -1,7 +1,8 @@
 //! Runs pointwise programs, for `Map` and for updates in place.
 //!
 //! The program is interpreted a tile at a time, so that its intermediate values stay in the L1 cache
-//! and memory is crossed once. An element of a `Map` goes through the same loops wherever it lies.
+//! and memory is crossed once. Plain arithmetic keeps them in vector registers instead. Either way an element gets the
+//! same bits wherever it lies.
 
 mod accumulator;
 mod bytecode;
@@ -92,19 +93,7 @@ pub fn run(program: &Program, inputs: &[Strided], outputs: &[Strided]) -> Result
         return Ok(());
     }
     with_interpreter(program, inputs, outputs, false, |interpreter| {
-        // SAFETY: chunks are disjoint.
-        interpreter.split(&|range| unsafe { interpreter.run(range) })
-    })
-}
-
-/// [`run`] for an update in place, whose outputs are its first operands.
-pub fn update(program: &Program, operands: &[Strided]) -> Result<()> {
-    let outputs = &operands[..program.results().len()];
-    if outputs[0].len() == 0 {
-        return Ok(());
-    }
-    with_interpreter(program, operands, outputs, false, |interpreter| {
-        let accumulator = Accumulator::new(interpreter.plan, operands, outputs);
+        let accumulator = Accumulator::new(interpreter.plan, inputs, outputs);
         // SAFETY: chunks are disjoint.
         interpreter.split(&|range| unsafe {
             let rest = accumulator.as_ref().map_or(range.clone(), |fast| fast.run(range));
@@ -178,7 +167,16 @@ fn with_interpreter(
     let mut readers = SmallVec::<[TileReader; 4]>::new();
     for location in &plan.locations[..inputs.len()] {
         if let Location::Input(i) = *location {
-            readers.push(TileReader::new(i, inputs[i], tile, registers_end, &readers, piecemeal));
+            let is_stepwise = plan.stepwise.contains(&i);
+            readers.push(TileReader::new(
+                i,
+                inputs[i],
+                tile,
+                registers_end,
+                &readers,
+                piecemeal,
+                is_stepwise,
+            ));
         }
     }
     let bytes = readers.last().map_or(registers_end, |reader| reader.buffer.end);
@@ -193,6 +191,7 @@ fn with_interpreter(
         prefetcher: &prefetcher,
         outputs,
         tile,
+        run: readers.iter().filter_map(TileReader::run).min(),
         bytes,
     })
 }
@@ -201,11 +200,26 @@ fn with_interpreter(
 /// loads from main memory overlap with the arithmetic of other steps.
 fn register_bytes(plan: &TilePlan, streams: bool) -> usize {
     match plan.instructions.len() {
-        0 | 1 => 4096,
+        0 | 1 => 8192,
         _ if streams && instructions() == Instructions::Avx512 => 1024,
         _ if streams => 512,
+        _ if plan.registers <= 3 => 4096,
         _ => 2048,
     }
+}
+
+/// `range` in pieces of at most `len`, which also end at each multiple of `run`.
+fn pieces_within(
+    mut range: Range<usize>,
+    len: usize,
+    run: Option<usize>,
+) -> impl Iterator<Item = Range<usize>> {
+    std::iter::from_fn(move || {
+        let len = run.map_or(len, |run| len.min(run - range.start % run));
+        let piece = pieces(range.clone(), len).next()?;
+        range.start = piece.end;
+        Some(piece)
+    })
 }
 
 struct Interpreter<'a> {
@@ -215,6 +229,8 @@ struct Interpreter<'a> {
     outputs: &'a [Strided<'a>],
     /// The elements of a tile.
     tile: usize,
+    /// The shortest of the readers' runs, which no tile may leave. The others are multiples of it.
+    run: Option<usize>,
     /// The workspace that the registers and the readers' buffers take.
     bytes: usize,
 }
@@ -237,7 +253,7 @@ impl Interpreter<'_> {
     /// # Safety
     /// The workspace is large enough, and it and `range` of the outputs are the caller's alone.
     unsafe fn run_in(&self, range: Range<usize>, workspace: Ptr) -> Result<()> {
-        let Self { plan, readers, outputs, tile, .. } = *self;
+        let Self { plan, readers, outputs, tile, run, .. } = *self;
         let mut addresses = SmallVec::<[Ptr; 64]>::from_elem(Ptr::NULL, plan.locations.len());
         let mut direct = SmallVec::<[(usize, usize); 4]>::new();
         let at = &mut addresses[..];
@@ -263,7 +279,7 @@ impl Interpreter<'_> {
                     reader.prepare(workspace, panel.clone(), tile, panel.start == range.start)
                 };
             }
-            for tile in pieces(panel.clone(), tile) {
+            for tile in pieces_within(panel.clone(), tile, run) {
                 let place =
                     |output: usize| outputs[output].at.skip(tile.start * outputs[output].size());
                 direct.iter().for_each(|&(value, output)| at[value] = place(output));

@@ -5,12 +5,16 @@
 //! register, which is reused when its value dies, or the output itself if nothing still reads there.
 
 use cantus_runtime::op::{Arg, Program, ScalarOp, Step};
-use cantus_runtime::{DType, Result, Scalar, ensure, error};
+use cantus_runtime::{DType, Result, Scalar, c128, ensure, error};
 use smallvec::SmallVec;
 
+use super::reader::LONG_RUN;
 use super::table;
 use super::tile::TileFn;
 use crate::strided::{Ptr, Strided, Word};
+
+/// In a plan of few loops, runs of this length for each are long enough.
+const RUN_PER_LOOP: usize = 128;
 
 /// Where a value lies while a tile is computed.
 #[derive(Clone, Copy)]
@@ -37,8 +41,8 @@ pub struct Instruction {
     pub args: [usize; 3],
     /// The element size of the second operand, if that is an integer divisor.
     pub divisor: Option<u8>,
-    /// The op, if the loop is that of the table for `f32`.
-    pub f32_op: Option<ScalarOp>,
+    /// The op and the dtype of its operands, if the loop is the table's for those.
+    pub op: Option<(ScalarOp, DType)>,
 }
 
 impl Instruction {
@@ -69,6 +73,8 @@ pub struct TilePlan {
     pub widest: usize,
     /// The cost of one element.
     pub cost: usize,
+    /// The inputs of which the loops read one element for a whole tile.
+    pub stepwise: SmallVec<[usize; 2]>,
 }
 
 impl TilePlan {
@@ -95,18 +101,46 @@ impl TilePlan {
         }
         let mut results = SmallVec::<[usize; 4]>::new();
         for (&result, output) in program.results().iter().zip(outputs) {
-            let value = match result {
+            let mut value = match result {
                 Arg::Step(i) => values[usize::from(i)],
-                // A copy, because the input may be overwritten before this result is stored.
-                Arg::Input(i) => {
-                    self.emit(ScalarOp::Cast(output.dtype), output.dtype, &[i.into()])?
-                }
+                Arg::Input(i) => i.into(),
                 Arg::Constant(_) => unreachable!("a result is never a constant"),
             };
+            // A copy, because the input may be overwritten before this result is stored.
+            if value < inputs.len() {
+                value = self.emit(ScalarOp::Cast(output.dtype), output.dtype, &[value])?;
+            }
             results.push(self.as_tile(value, output.size()));
         }
         self.assign_locations(&results, inputs, outputs);
+        inputs.iter().enumerate().for_each(|(value, input)| self.read_stepwise(value, input));
         Ok(())
+    }
+
+    /// Spares an input that is broadcast along long runs its copies, if every loop that reads it can do without.
+    fn read_stepwise(&mut self, value: usize, input: &Strided) {
+        let axes = input.shape.iter().zip(input.strides).rev();
+        let repeated = axes.take_while(|&(&len, &stride)| stride == 0 || len == 1);
+        let run: usize = repeated.map(|(len, _)| len).product();
+        if run < LONG_RUN.min(RUN_PER_LOOP * self.instructions.len().max(1))
+            || self.is_uniform(value)
+        {
+            return;
+        }
+        let is_tile =
+            |arg: usize| arg != value && !self.is_uniform(arg) && !self.stepwise.contains(&arg);
+        let tile_of = |own: &Instruction| match (own.args, own.op) {
+            (args, _) if !args.contains(&value) => Some(own.tile),
+            ([a, b, _], Some((op, dtype))) if is_tile(a) || is_tile(b) => {
+                table::with_uniform(op, dtype, usize::from(b == value))
+            }
+            _ => None,
+        };
+        let tiles: Option<SmallVec<[_; 8]>> = self.instructions.iter().map(tile_of).collect();
+        if let Some(tiles) = tiles {
+            self.instructions.iter_mut().zip(tiles).for_each(|(own, tile)| own.tile = tile);
+            self.stepwise.push(value);
+        }
     }
 
     fn add(&mut self, location: Location) -> usize {
@@ -131,11 +165,21 @@ impl TilePlan {
             };
             args[position] = self.convert(value, own, op.operand(position, computed))?;
         }
+        if let (ScalarOp::Select, Location::Uniform(flag)) = (op, self.locations[args[0]]) {
+            // SAFETY: the word holds a `bool`.
+            return Ok(if unsafe { flag.source().read::<u8>() } != 0 { args[1] } else { args[2] });
+        }
         if exact {
             return self.emit(op, dtype, &args[..op.arity()]);
         }
         let value = match (op, step.args()) {
             (ScalarOp::Cast(target), _) => self.convert(args[0], computed, target.widened())?,
+            (ScalarOp::Pow, &[_, Arg::Constant(i)])
+                if constants[usize::from(i)].to::<c128>() == 2.0.into()
+                    && computed.is_inexact() =>
+            {
+                self.emit(ScalarOp::Mul, computed, &[args[0]; 2])?
+            }
             (ScalarOp::Pow, &[_, Arg::Constant(i)])
                 if let Some(tile) = table::with_exponent(constants[usize::from(i)], computed) =>
             {
@@ -180,7 +224,7 @@ impl TilePlan {
         }
         let value = self.schedule(tile, op, dtype, args)?;
         if let Some(last) = self.instructions.last_mut().filter(|last| last.result == value) {
-            last.f32_op = (dtype == DType::F32).then_some(op);
+            last.op = Some((op, dtype));
         }
         Ok(value)
     }
@@ -195,7 +239,7 @@ impl TilePlan {
     ) -> Result<usize> {
         let divisor = op.can_fail(dtype).then_some(dtype.size() as u8);
         let instruction =
-            Instruction { tile, result: self.locations.len(), args, divisor, f32_op: None };
+            Instruction { tile, result: self.locations.len(), args, divisor, op: None };
         if let [Location::Uniform(a), Location::Uniform(b), Location::Uniform(c)] =
             args.map(|i| &self.locations[i])
         {

@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use crate::copy::{self, crosses_lines};
+use crate::copy::{self, SQUARE, crosses_lines};
 use crate::strided::{Ptr, Strided, axes_of};
-use crate::walk::Walk;
+use crate::walk::{Axis, Walk};
 
 /// The elements that are transposed at once: enough rows to use whole cache lines, within the L2 cache.
 pub const PANEL: usize = 1 << 16;
+
+/// Tiles that end with each shorter run of an input would cost more than copying that input does.
+pub const LONG_RUN: usize = 512;
 
 /// The most inputs that get a panel, which bounds the workspace.
 const MOST_PANELS: usize = 4;
@@ -17,6 +20,8 @@ enum Access {
     Dense,
     /// It repeats with this period, so one copy serves every tile.
     Periodic(usize),
+    /// Only the first element of a tile is read, and it stands for the others.
+    Stepwise,
     /// It is packed a panel at a time.
     Transposed,
     /// Each tile is packed, unless it lies in one dense run.
@@ -44,17 +49,23 @@ impl TileReader {
         start: usize,
         earlier: &[Self],
         piecemeal: bool,
+        is_stepwise: bool,
     ) -> Self {
         let (walk, size) = (Walk::new(axes_of([tensor])), tensor.size());
         let ([row_step], [col_step], len) = (walk.rows.steps, walk.cols.steps, tensor.len());
         let panels = earlier.iter().filter(|reader| reader.is_transposed()).count();
         let (access, room) = match walk.cols.len {
             _ if walk.is_flat() && col_step == size as isize => (Access::Dense, 0),
+            _ if is_stepwise => (Access::Stepwise, 0),
             _ if len <= tile || piecemeal => (Access::Scattered, len.min(tile)),
             period if walk.outer.is_empty() && row_step == 0 && period <= 4 * tile => {
                 (Access::Periodic(period), period + tile)
             }
-            _ if crosses_lines(row_step, col_step) && panels < MOST_PANELS => {
+            // With short rows, a tile by itself uses whole cache lines.
+            cols if crosses_lines(row_step, col_step)
+                && cols * SQUARE > tile
+                && panels < MOST_PANELS =>
+            {
                 (Access::Transposed, len.min(PANEL))
             }
             _ => (Access::Scattered, tile),
@@ -66,6 +77,13 @@ impl TileReader {
 
     pub fn is_transposed(&self) -> bool {
         self.access == Access::Transposed
+    }
+
+    /// The length of its runs, if tiles that stay within those need no copy of it.
+    pub fn run(&self) -> Option<usize> {
+        let Axis { len, steps } = self.walk.cols;
+        let has_dense_runs = self.access == Access::Scattered && steps == [self.size as isize];
+        (self.access == Access::Stepwise || has_dense_runs && len >= LONG_RUN).then_some(len)
     }
 
     /// Its first element and the bytes of each, if it is read where it lies.
@@ -99,6 +117,7 @@ impl TileReader {
         let buffer = workspace.skip(self.buffer.start);
         match self.access {
             Access::Dense => self.at.skip(tile.start * self.size),
+            Access::Stepwise => self.at.step(self.walk.offsets(tile.start)[0]),
             Access::Periodic(period) => buffer.skip(tile.start % period * self.size),
             Access::Transposed => buffer.skip((tile.start - panel) * self.size),
             // SAFETY: the buffer was sized for a tile.

@@ -43,8 +43,8 @@ macro_rules! unsigned {
             FloorDiv => calls!(pairs::<$T>, |a, b| a / b),
             Rem => calls!(pairs::<$T>, |a, b| a % b),
             Fmod => find(Rem, <$T>::DTYPE)?,
-            Shl => calls!(pairs::<$T>, |a, b| if b < <$T>::BITS as $T { a << b } else { 0 }),
-            Shr => calls!(pairs::<$T>, |a, b| if b < <$T>::BITS as $T { a >> b } else { 0 }),
+            Shl => tile!(|a, b: $T| if b < <$T>::BITS as $T { a << b } else { 0 }),
+            Shr => tile!(|a, b: $T| if b < <$T>::BITS as $T { a >> b } else { 0 }),
             And => tile!(|a, b: $T| a & b),
             Or => tile!(|a, b: $T| a | b),
             Xor => tile!(|a, b: $T| a ^ b),
@@ -66,7 +66,7 @@ macro_rules! signed {
             FloorDiv => calls!(pairs::<$T>, |a, b| divide_down(a as _, b as _).0 as $T),
             Rem => calls!(pairs::<$T>, |a, b| divide_down(a as _, b as _).1 as $T),
             Fmod => calls!(pairs::<$T>, <$T>::wrapping_rem),
-            Shr => calls!(pairs::<$T>, |a, b| a >> (b as u64).min(u64::from(<$T>::BITS) - 1)),
+            Shr => tile!(|a, b: $T| a >> (b as u64).min(u64::from(<$T>::BITS) - 1)),
             op @ (Max | Min | Lt | Le) => ordered!($T, op),
             op => find(op, DType::$unsigned)?,
         }
@@ -115,6 +115,7 @@ macro_rules! float {
             Div => tile!(|a, b: $T| a / b),
             Pow => heavy!(|a, b: $T| $math::pow(a, b)),
             Hypot => heavy!(|a, b: $T| $math::hypot(a, b)),
+            LeakyRelu => tile!(|a, b: $T| if a > 0.0 { a } else { a * b }),
             Copysign => tile!(|a, b: $T| a.copysign(b)),
             Eq => tile!(|a, b: $T| u8::from(a == b)),
             Ne => tile!(|a, b: $T| u8::from(a != b)),
@@ -237,13 +238,16 @@ pub fn find(op: ScalarOp, dtype: DType) -> Option<TileFn> {
             Atan2 => heavy!(|a, b: f64| double::atan2(a, b)),
             FloorDiv => division!(0),
             Rem => division!(1),
-            Fmod => calls!(pairs::<f64>, |a, b| a % b),
+            Fmod => heavy!(|a, b: f64| if double::can_divide(a, b) => double::divide(a.abs(), b.abs()).1.copysign(a),
+                else a % b),
             Erfcx => calls!(each::<f64>, special::erfcx),
             Erfinv => calls!(each::<f64>, special::erfinv),
             Ndtri => calls!(each::<f64>, special::ndtri),
             Lgamma => calls!(each::<f64>, libm::lgamma),
-            Polygamma => calls!(pairs::<f64>, special::polygamma),
-            BesselIe => calls!(pairs::<f64>, special::bessel_ie),
+            Polygamma => heavy!(|n, x: f64| if special::is_ordinary(n, x) => special::low_polygamma(n, x),
+                else special::polygamma(n, x)),
+            BesselIe => heavy!(|n, x: f64| if special::is_near(n, x) => special::near_bessel_ie(n, x),
+                else special::bessel_ie(n, x)),
         }),
         (_, DType::C64) => complex!(c64, op),
         (_, DType::C128) => complex!(c128, op),
@@ -264,6 +268,7 @@ pub fn with_uniform(op: ScalarOp, dtype: DType, position: usize) -> Option<TileF
                 (Mul, _) => tile!(|a, uniform b: $T| a * b),
                 (Div, 0) => tile!(|uniform a, b: $T| a / b),
                 (Div, _) => tile!(|a, uniform b: $T| a / b),
+                (LeakyRelu, 1) => tile!(|a, uniform b: $T| if a > 0.0 { a } else { a * b }),
                 _ => return None,
             }
         };
@@ -275,14 +280,14 @@ pub fn with_uniform(op: ScalarOp, dtype: DType, position: usize) -> Option<TileF
     })
 }
 
-/// A loop of the base alone, for the constant exponents that PyTorch treats specially too.
+/// A loop of the base alone, for the constant exponents that PyTorch treats specially too. The planner turns a square
+/// into a product.
 pub fn with_exponent(exponent: Scalar, dtype: DType) -> Option<TileFn> {
     let exponent = exponent.to::<c128>();
     macro_rules! powers {
         ($T:ty, $recip:expr, $recip_square:expr) => {
             match exponent.re {
                 1.0 => tile::identity::<$T>,
-                2.0 => tile!(|x: $T| x * x),
                 3.0 => tile!(|x: $T| x * x * x),
                 0.5 => find(Sqrt, dtype)?,
                 -0.5 => find(Rsqrt, dtype)?,
@@ -309,8 +314,8 @@ pub fn cost(op: ScalarOp, dtype: DType) -> usize {
     match op {
         Cast(_) | Select | Neg | Abs | Sign | Relu | Not | Real | Imag | Conj | Complex => 1,
         Add | Sub | Mul | Max | Min | And | Or | Xor | Eq | Ne | Lt | Le => 1,
-        Relu6 | Floor | Ceil | Round | Trunc | Copysign => 1,
-        Shl | Shr => 4,
+        Relu6 | LeakyRelu | Floor | Ceil | Round | Trunc | Copysign => 1,
+        Shl | Shr => 2,
         Div | Sqrt | Rsqrt if dtype.is_float() => 2,
         Exp | Expm1 | Log | Log1p | Sin | Cos | Tanh | Erf | Sigmoid | Silu
             if dtype == DType::F32 =>
@@ -319,7 +324,7 @@ pub fn cost(op: ScalarOp, dtype: DType) -> usize {
         }
         Gelu | GeluSlope | GeluTanh if dtype == DType::F32 => 5,
         Exp2 | Log2 | Log10 | Asin | Acos | Erfc | Erfinv if dtype == DType::F32 => 4,
-        FloorDiv | Rem | Hypot if dtype.is_float() => 4,
+        FloorDiv | Rem | Fmod | Hypot if dtype.is_float() => 4,
         Exp | Exp2 | Expm1 | Log | Log2 | Log10 | Log1p | Sigmoid | Silu if dtype.is_float() => 8,
         Sin | Cos | Tan | Asin | Acos | Atan | Atan2 | Sinh | Cosh | Tanh if dtype.is_float() => 12,
         Asinh | Acosh | Atanh | Pow if dtype.is_float() => 16,
@@ -350,6 +355,7 @@ fn cast(from: DType, to: DType) -> Option<TileFn> {
         (BF16, F32) => halves::widen_bf16,
         (F32, BF16) => halves::narrow_bf16,
         (F32, I64) => tile!(|x: f32| truncated(x)),
+        (Bool | U8, I64) => tile!(|x: u8| i64::from(x)),
         (_, F16 | BF16) => return None,
         (Bool | U8, _) => from!(u8),
         (U16, _) => from!(u16),

@@ -4,6 +4,8 @@ use std::f64::consts::{FRAC_2_SQRT_PI, PI, SQRT_2, TAU};
 
 use cantus_runtime::op::MAX_POLYGAMMA_ORDER;
 
+use super::double;
+
 /// `B(2k) / (2k)!` for the Bernoulli numbers `B`, from `k = 1`.
 const BERNOULLI: [f64; 8] = [
     1.0 / 12.0,
@@ -16,34 +18,32 @@ const BERNOULLI: [f64; 8] = [
     -3617.0 / 10_670_622_842_880_000.0,
 ];
 
+/// What Euler and Maclaurin's formula adds to the integral from one over `inverse` on.
+#[inline(always)]
+fn corrections(order: f64, inverse: f64) -> f64 {
+    let (mut sum, step) = (0.0, inverse * inverse);
+    let (mut term, mut factor) = ((order + 1.0) * step, order + 2.0);
+    for coefficient in BERNOULLI {
+        sum += coefficient * term;
+        term *= factor * (factor + 1.0) * step;
+        factor += 2.0;
+    }
+    0.5 * inverse + sum
+}
+
 /// `n! ζ(n + 1, x)` for positive `x`, and `-digamma(x)` for `n = 0`: the first terms of the sum, and
 /// Euler and Maclaurin's formula for the rest.
 fn zeta(n: i32, x: f64) -> f64 {
     // The terms are in units of `n! / xⁿ`, whose two parts would overflow sooner.
     let (order, unit) = (f64::from(n), (1..=n).fold(1.0, |unit, k| unit * (f64::from(k) / x)));
     let (mut at, mut power, mut head) = (x, 1.0, 0.0);
-    if n == 0 && x < 10.0 {
-        // As one fraction, the terms take one division.
-        let mut below = 1.0;
-        while at < 10.0 {
-            (head, below, at) = (head * at + below, below * at, at + 1.0);
-        }
-        head /= below;
-    }
     while at < 10.0 + 2.0 * order {
         head += power / at;
         at += 1.0;
         power = (x / at).powi(n);
     }
-    let (mut tail, step) = (0.0, (at * at).recip());
-    let (mut term, mut factor) = ((order + 1.0) * step, order + 2.0);
-    for coefficient in BERNOULLI {
-        tail += coefficient * term;
-        term *= factor * (factor + 1.0) * step;
-        factor += 2.0;
-    }
     let integral = if n == 0 { -at.ln() } else { order.recip() };
-    unit * (head + power * (integral + (0.5 / at + tail)))
+    unit * (head + power * (integral + corrections(order, at.recip())))
 }
 
 /// Derivative `order` of the digamma function.
@@ -61,6 +61,26 @@ pub fn polygamma(order: f64, x: f64) -> f64 {
         // The terms below zero are a stretch of another such sum.
         _ => zeta(n, x - x.floor()) + sign * zeta(n, x.ceil() - x) - sign * zeta(n, 1.0 - x),
     }
+}
+
+/// Whether [`low_polygamma`] is right for these.
+#[inline(always)]
+pub fn is_ordinary(order: f64, x: f64) -> bool {
+    ((order == 0.0) | (order == 1.0)) & (x > 1e-100) & (x < 1e12)
+}
+
+/// [`polygamma`] in a form that vectorises: always twelve terms, added as one fraction.
+#[inline(always)]
+pub fn low_polygamma(order: f64, x: f64) -> f64 {
+    let (mut above, mut below) = (0.0, 1.0);
+    for k in 0..12 {
+        let at = x + f64::from(k);
+        let power = if order == 0.0 { at } else { at * at };
+        (above, below) = (above * power + below, below * power);
+    }
+    let (head, inverse) = (above / below, (x + 12.0).recip());
+    let rest = corrections(order, inverse);
+    if order == 0.0 { double::log(x + 12.0) - rest - head } else { head + inverse * (1.0 + rest) }
 }
 
 /// `exp(x²) erfc(x)`.
@@ -122,22 +142,55 @@ pub fn ndtri(p: f64) -> f64 {
 /// from zero its asymptotic one.
 pub fn bessel_ie(order: f64, x: f64) -> f64 {
     let (n, size) = (order.abs(), x.abs());
-    if n > 32.0 || n.fract() != 0.0 {
+    let whole = n as u32;
+    if whole > 32 || f64::from(whole) != n {
         return f64::NAN;
     }
-    let is_near = size < 20.0 + n * n / 2.0;
+    let is_small = size < 20.0 + n * n / 2.0;
     let (mut sum, mut term, mut k) = (1.0, 1f64, 0.0);
     while term.abs() > sum * (f64::EPSILON / 4.0) {
         k += 1.0;
-        term *= match is_near {
+        term *= match is_small {
             true => size * size / (4.0 * k * (k + n)),
             false => ((2.0 * k - 1.0) * (2.0 * k - 1.0) - 4.0 * n * n) / (8.0 * k * size),
         };
         sum += term;
     }
-    let value = match is_near {
-        true => (1..=n as u32).fold(sum * (-size).exp(), |y, k| y * size / f64::from(2 * k)),
+    let value = match is_small {
+        true => (1..=whole).fold(sum * (-size).exp(), |y, k| y * size / f64::from(2 * k)),
         false => sum / TAU.sqrt() / size.sqrt(),
     };
-    if n % 2.0 == 1.0 { value.copysign(x) } else { value }
+    if whole % 2 == 1 { value.copysign(x) } else { value }
+}
+
+/// Whether [`near_bessel_ie`] is right for these.
+#[inline(always)]
+pub fn is_near(order: f64, x: f64) -> bool {
+    let n = order.abs();
+    ((n == 0.0) | (n == 1.0) | (n == 2.0)) & (x.abs() < 20.0)
+}
+
+/// [`bessel_ie`] in a form that vectorises: always 36 terms of the power series, added as one fraction.
+#[inline(always)]
+pub fn near_bessel_ie(order: f64, x: f64) -> f64 {
+    let (n, half) = (order.abs(), 0.5 * x);
+    let (mut above, mut below) = (1.0, 1.0);
+    macro_rules! terms {
+        ($($first:literal)*) => {$(
+            for k in ($first..$first + 6).rev().map(f64::from) {
+                below *= k.mul_add(n, k * k);
+                above = (half * half).mul_add(above, below);
+            }
+        )*};
+    }
+    // A single loop would be too long to unroll.
+    terms!(31 25 19 13 7 1);
+    let leading = if n == 0.0 {
+        1.0
+    } else if n == 1.0 {
+        half
+    } else {
+        0.5 * half * half
+    };
+    above / below * double::exp(-x.abs()) * leading
 }

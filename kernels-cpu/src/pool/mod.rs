@@ -131,7 +131,12 @@ fn maxima<T: PartialOrd + Copy>(window: &Window, plane: &[T], positions: &mut [i
     });
 }
 
-fn peaks<T: PartialOrd + Copy>(window: &Window, plane: &[T], peaks: &mut [T], lowest: T) {
+fn peaks<T: PartialOrd + Copy + std::ops::Add<Output = T>>(
+    window: &Window,
+    plane: &[T],
+    peaks: &mut [T],
+    lowest: T,
+) {
     slide(window, |position, taps| {
         let mut peak = lowest;
         taps.for_each(|at| peak = larger(peak, plane[at]));

@@ -6,7 +6,7 @@ use cantus_runtime::DType;
 use cantus_runtime::op::Reduction;
 
 use crate::number::{Number, larger, smaller, with_number};
-use crate::simd::{prefers_one_stream, prefetch, vectorized};
+use crate::simd::{keep_shape, prefers_one_stream, prefetch, vectorized};
 use crate::strided::Ptr;
 use crate::walk::pieces;
 
@@ -75,60 +75,90 @@ fn merged<T: Copy, const N: usize>(mut a: [T; N], b: &[T; N], merge: impl Fn(T, 
     a
 }
 
-/// Merges non-empty `range` of each quarter of `groups`, and prefetches as much of the `next` row in order.
+/// Merges non-empty `range` of each quarter of the groups, and prefetches as much of the `next` row in order.
 #[inline(always)]
 fn fold_quarters<T: Copy>(
-    groups: &[[T; 8]],
+    group: impl Fn(usize) -> [T; 8],
+    quarter: usize,
     range: Range<usize>,
     next: Option<Ptr>,
     merge: impl Fn(T, T) -> T + Copy,
 ) -> [T; 8] {
-    let part = |i: usize| &groups[i * (groups.len() / 4) + range.start..][..range.len()];
-    let (a, b, c, d) = (part(0), part(1), part(2), part(3));
     let bytes = 4 * size_of::<[T; 8]>();
     let fetch = |i: usize| {
         let Some(next) = next else { return };
-        (0..bytes)
-            .step_by(64)
-            .for_each(|line| prefetch(next.skip((range.start + i) * bytes + line)));
+        (0..bytes).step_by(64).for_each(|line| prefetch(next.skip(i * bytes + line)));
     };
-    fetch(0);
-    let (mut left, mut right) = (merged(a[0], &b[0], merge), merged(c[0], &d[0], merge));
-    for i in 1..range.len() {
+    macro_rules! pair {
+        ($at:expr) => {
+            merged(group($at), &group($at + quarter), merge)
+        };
+    }
+    fetch(range.start);
+    let (mut left, mut right) = (pair!(range.start), pair!(range.start + 2 * quarter));
+    for i in range.start + 1..range.end {
         fetch(i);
-        left = merged(left, &merged(a[i], &b[i], merge), merge);
-        right = merged(right, &merged(c[i], &d[i], merge), merge);
+        left = merged(left, &pair!(i), merge);
+        right = merged(right, &pair!(i + 2 * quarter), merge);
+        keep_shape();
     }
     merged(left, &right, merge)
 }
 
-/// Reads the row's four quarters side by side, which most memory serves faster than one stream. There are
-/// eight lanes on every processor, since their number decides the rounding.
+/// Merges a row of `len` elements, which also come in groups of eight.
+///
+/// It reads the four quarters side by side, which most memory serves faster than one stream. There are eight lanes on
+/// every processor, since their number decides the rounding.
 #[inline(always)]
-fn fold<T: Copy>(row: &[T], next: Option<Ptr>, merge: impl Fn(T, T) -> T + Copy) -> T {
-    let (groups, tail) = row.as_chunks::<8>();
-    let quarter = groups.len() / 4;
-    let (mut lanes, rest) = match groups {
-        [] => return tail[1..].iter().copied().fold(tail[0], merge),
-        [first, rest @ ..] if quarter == 0 => (*first, rest),
+fn fold<T: Copy>(
+    len: usize,
+    element: impl Fn(usize) -> T,
+    group: impl Fn(usize) -> [T; 8] + Copy,
+    next: Option<Ptr>,
+    merge: impl Fn(T, T) -> T + Copy,
+) -> T {
+    let (groups, quarter) = (len / 8, len / 32);
+    let (mut lanes, done) = match groups {
+        0 => return (1..len).map(&element).fold(element(0), merge),
+        _ if quarter == 0 => (group(0), 1),
         _ => {
-            let mut lanes = fold_quarters(groups, 0..quarter.min(CHAIN), next, merge);
+            let mut lanes = fold_quarters(group, quarter, 0..quarter.min(CHAIN), next, merge);
             for range in pieces(quarter.min(CHAIN)..quarter, CHAIN) {
-                lanes = merged(lanes, &fold_quarters(groups, range, next, merge), merge);
+                lanes = merged(lanes, &fold_quarters(group, quarter, range, next, merge), merge);
             }
-            (lanes, &groups[4 * quarter..])
+            (lanes, 4 * quarter)
         }
     };
-    for next in rest {
-        lanes = merged(lanes, next, merge);
+    for i in done..groups {
+        lanes = merged(lanes, &group(i), merge);
     }
     // Otherwise the compiler shapes the loops above after this tree, in narrow vectors.
     let [a, b, c, d, e, f, g, h] = std::hint::black_box(lanes);
     let mut total = merge(merge(merge(a, e), merge(c, g)), merge(merge(b, f), merge(d, h)));
-    for &next in tail {
-        total = merge(total, next);
+    for i in 0..len % 8 {
+        total = merge(total, element(8 * groups + i));
     }
     total
+}
+
+/// The sum of the products of two rows, with the bits that [`Loops::along`] gives for those products.
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    assert_eq!(a.len(), b.len());
+    let (left, right) = (a.as_chunks::<8>().0, b.as_chunks::<8>().0);
+    vectorized(
+        #[inline(always)]
+        move || {
+            fold(
+                a.len(),
+                |i| a[i] * b[i],
+                #[inline(always)]
+                // SAFETY: `fold` asks only for whole groups.
+                |i| unsafe { merged(*left.get_unchecked(i), right.get_unchecked(i), f32::times) },
+                None,
+                f32::plus,
+            )
+        },
+    )
 }
 
 #[inline(always)]
@@ -144,8 +174,11 @@ unsafe fn along<T: Copy>(target: Ptr, rows: Rows, merge: impl Fn(T, T) -> T + Co
             for (i, total) in unsafe { target.slice_mut(rows.count) }.iter_mut().enumerate() {
                 let row = rows.at.nth(i, rows.step);
                 let next = is_streamed.then(|| row.step(step));
-                // SAFETY: the caller's promise.
-                *total = fold(unsafe { row.slice(rows.len) }, next, merge);
+                // SAFETY: the caller's promise, and `fold` stays within the length.
+                *total = unsafe {
+                    let element = |i| *row.cast::<T>().add(i);
+                    fold(rows.len, element, |i| *row.cast::<[T; 8]>().add(i), next, merge)
+                };
             }
         },
     );

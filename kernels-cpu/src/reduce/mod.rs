@@ -18,12 +18,16 @@ use smallvec::SmallVec;
 use crate::map::{self, TileFn};
 use crate::scratch::{Temporary, with_workspace};
 use crate::strided::{Ptr, Strided, Word, axes_of};
-use crate::walk::{Axis, Walk};
+use crate::walk::{Axis, Block, Walk};
 use crate::{copy, parallel};
+pub use loops::dot;
 use loops::{Loops, Rows};
 
 /// The most elements of a leaf that runs along the reduced axes.
 const SPAN: usize = 8192;
+
+/// Shorter runs of a leaf are joined in a buffer before they are reduced.
+const LONG_RUN: usize = 128;
 
 /// The most outputs of a block; at most a span.
 const WIDTH: usize = 2048;
@@ -189,6 +193,8 @@ impl Reducer {
     ) {
         let ([step], len) = (self.kept.cols.steps, range.len());
         let in_place = self.in_place(&self.reduced, &range);
+        let run = 0..self.reduced.cols.len;
+        let has_long_runs = run.len() >= LONG_RUN && self.in_place(&self.reduced, &run).is_some();
         // SAFETY: the rows lie in the input, and each has its own total.
         self.kept.runs(block.clone(), |run| unsafe {
             let totals = totals.skip((run.start - block.start) * self.size);
@@ -200,10 +206,27 @@ impl Reducer {
                 );
             }
             for i in 0..run.len {
-                let row = self.load(start.nth(i, step), &self.reduced, &range, buffers);
-                (self.loops.along)(totals.skip(i * self.size), Rows::one(row, len));
+                let start = start.nth(i, step);
+                let row = match has_long_runs {
+                    true => self.totals_of_runs(start, &range, buffers),
+                    false => Rows::one(self.load(start, &self.reduced, &range, buffers), len),
+                };
+                (self.loops.along)(totals.skip(i * self.size), row);
             }
         });
+    }
+
+    /// Reduces each dense run of `range` where it lies.
+    unsafe fn totals_of_runs(&self, start: Ptr, range: &Range<usize>, buffer: Ptr) -> Rows {
+        let mut count = 0;
+        for Block { offsets: [offset], rows, cols, .. } in self.reduced.blocks(range.clone()) {
+            let (at, [step]) = (start.step(offset), rows.steps);
+            let runs = Rows { at, step, count: rows.len, len: cols.len };
+            // SAFETY: the caller's promise, and a span has no more runs than elements.
+            unsafe { (self.loops.along)(buffer.skip(count * self.size), runs) };
+            count += rows.len;
+        }
+        Rows::one(buffer, count)
     }
 
     unsafe fn leaf_across(

@@ -1,9 +1,11 @@
 //! The position of the first maximum or minimum along one axis. NaN wins.
 
+use std::hint::select_unpredictable;
+
 use cantus_runtime::DType;
 use cantus_runtime::op::Reduction;
 
-use crate::number::{exceeds, undercuts, with_number};
+use crate::number::{exceeds, larger, smaller, undercuts, with_number};
 use crate::parallel;
 use crate::strided::{Strided, split_off};
 use crate::walk::pieces;
@@ -18,8 +20,8 @@ pub fn run(reduction: Reduction, axis: usize, input: Strided, output: Strided) {
     macro_rules! search {
         ($T:ty, $value:expr) => {
             match reduction {
-                Reduction::ArgMax => search::<$T, _>(axis, input, output, $value, exceeds),
-                _ => search::<$T, _>(axis, input, output, $value, undercuts),
+                Reduction::ArgMax => search::<$T, _>(axis, input, output, $value, exceeds, larger),
+                _ => search::<$T, _>(axis, input, output, $value, undercuts, smaller),
             }
         };
     }
@@ -36,56 +38,86 @@ pub fn run(reduction: Reduction, axis: usize, input: Strided, output: Strided) {
     }
 }
 
-fn search<S: Copy, T: Copy + Default>(
+/// `best` gives the winner's value. No branch depends on a single element, since a short lane would mispredict most.
+fn search<S: Copy + Default, T: Copy + Default>(
     axis: usize,
     input: Strided,
     output: Strided,
     value: impl Fn(S) -> T + Sync,
     wins: impl Fn(T, T) -> bool + Sync,
+    best: impl Fn(T, T) -> T + Sync,
 ) {
     let (along, lanes) = split_off([input], axis);
-    let ([down], [across]) = (along.steps, lanes.cols.steps);
-    let together = lanes.cols.len > 1 && across.unsigned_abs() < down.unsigned_abs();
-    parallel::split(lanes.len(), 3 * along.len, if together { 32 } else { 1 }, &|range| {
-        let mut leaders = [T::default(); ABREAST];
+    let ([down], [across], size) = (along.steps, lanes.cols.steps, size_of::<S>() as isize);
+    let together = lanes.cols.len > 1
+        && across.unsigned_abs() < down.unsigned_abs()
+        && i32::try_from(along.len).is_ok();
+    parallel::split(lanes.len(), 2 * along.len, if together { 32 } else { 1 }, &|range| {
+        let (mut leaders, mut places) = ([T::default(); ABREAST], [0; ABREAST]);
+        let mut packed = [S::default(); ABREAST];
         lanes.runs(range, |run| {
-            for group in pieces(0..run.len, if together { ABREAST } else { 1 }) {
-                let start = input.at.step(run.offsets[0]).nth(group.start, across);
-                // SAFETY: it is called with a position on the axis and a lane of the group.
-                let read = |i, lane| value(unsafe { start.nth(i, down).nth(lane, across).read() });
-                let at = output.at.skip(8 * (run.start + group.start));
-                // SAFETY: the output has one `i64` for each lane, and chunks are disjoint.
-                let positions = unsafe { at.slice_mut::<i64>(group.len()) };
-                positions.fill(0);
-                if let [position] = positions {
-                    let mut leader = read(0, 0);
-                    for piece in pieces(1..along.len, PIECE) {
-                        // Few pieces have a new leader, and looking for any vectorises.
-                        if piece.len() == PIECE && down == size_of::<S>() as isize {
-                            // SAFETY: the piece is in the lane.
-                            let all = unsafe { start.nth(piece.start, down).slice::<S>(PIECE) };
-                            if !all.iter().fold(false, |any, &own| any | wins(value(own), leader)) {
-                                continue;
+            // SAFETY: the output has one `i64` for each lane, and chunks are disjoint.
+            let positions = unsafe { output.at.skip(8 * run.start).slice_mut::<i64>(run.len) };
+            let start = |lane| input.at.step(run.offsets[0]).nth(lane, across);
+            if together {
+                for group in pieces(0..run.len, ABREAST) {
+                    let (leaders, places) =
+                        (&mut leaders[..group.len()], &mut places[..group.len()]);
+                    places.fill(0);
+                    for i in 0..along.len {
+                        let (first, packed) =
+                            (start(group.start).nth(i, down), &mut packed[..group.len()]);
+                        // SAFETY: these are the group's elements at a position on the axis.
+                        let row: &[S] = unsafe {
+                            if across == size {
+                                first.slice(group.len())
+                            } else {
+                                packed
+                                    .iter_mut()
+                                    .enumerate()
+                                    .for_each(|(lane, own)| *own = first.nth(lane, across).read());
+                                packed
                             }
+                        };
+                        if i == 0 {
+                            leaders
+                                .iter_mut()
+                                .zip(row)
+                                .for_each(|(leader, &own)| *leader = value(own));
                         }
-                        for i in piece {
-                            if wins(read(i, 0), leader) {
-                                std::hint::cold_path();
-                                (leader, *position) = (read(i, 0), i as i64);
-                            }
+                        for ((leader, place), &own) in leaders.iter_mut().zip(&mut *places).zip(row)
+                        {
+                            *place =
+                                i32::max(*place, i as i32 & -i32::from(wins(value(own), *leader)));
+                            *leader = best(*leader, value(own));
                         }
                     }
-                    continue;
+                    positions[group]
+                        .iter_mut()
+                        .zip(places)
+                        .for_each(|(own, place)| *own = (*place).into());
                 }
-                for i in 0..along.len {
-                    for (lane, (leader, position)) in
-                        leaders.iter_mut().zip(&mut *positions).enumerate()
-                    {
-                        if i == 0 || wins(read(i, lane), *leader) {
-                            (*leader, *position) = (read(i, lane), i as i64);
+                return;
+            }
+            for (lane, position) in positions.iter_mut().enumerate() {
+                // SAFETY: it is called with a position on the axis.
+                let read = |i| value(unsafe { start(lane).nth(i, down).read() });
+                let (mut leader, mut place) = (read(0), 0);
+                for piece in pieces(1..along.len, PIECE) {
+                    // Few pieces have a new leader, and looking for any vectorises.
+                    if piece.len() == PIECE && down == size {
+                        // SAFETY: the piece is in the lane.
+                        let all = unsafe { start(lane).nth(piece.start, down).slice::<S>(PIECE) };
+                        if !all.iter().fold(false, |any, &own| any | wins(value(own), leader)) {
+                            continue;
                         }
                     }
+                    for i in piece {
+                        place = select_unpredictable(wins(read(i), leader), i, place);
+                        leader = best(leader, read(i));
+                    }
                 }
+                *position = place as i64;
             }
         });
     });

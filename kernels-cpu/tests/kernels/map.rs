@@ -9,7 +9,7 @@ use cantus_cpu::Cpu;
 use cantus_runtime::op::ScalarOp::{self, *};
 use cantus_runtime::op::{Arg, Binding, Expr, Program};
 use cantus_runtime::{
-    Array, Backend, DType, Device, Fence, Launch, Op, Residence, Result, Scalar, TensorRef,
+    Array, Backend, DType, Device, Fence, Launch, Op, Residence, Result, Scalar, Span, TensorRef,
     TensorRefs, View, ensure,
 };
 
@@ -120,6 +120,41 @@ fn reads_broadcast_and_transposed_inputs() {
             let (i, j) = (at / cols, at % cols);
             assert_eq!(value as usize, 3 * j + j * rows, "({i}, {j}) of {rows} by {cols}");
         }
+    }
+}
+
+#[test]
+fn tiles_end_with_the_runs_that_are_read_where_they_lie() {
+    let (rng, shape, dtype) = (&mut Rng(22), [3, 5, 2500], DType::F32);
+    let seen = |rng: &mut Rng, stored: &[usize], view: View| {
+        let array =
+            Sample::dense(rng, stored, dtype, |rng| rng.any(dtype)).array.view(&view).unwrap();
+        Sample { values: values(&array), array }
+    };
+    let stretch = || View::Broadcast(shape[..].into());
+    let inputs = [
+        seen(rng, &[3, 5, 2600], View::along(&[3, 5, 2600], 2, Span::run(7, 2500))),
+        seen(rng, &[3, 5, 1], stretch()),
+        seen(rng, &[3, 1, 1], stretch()),
+        seen(rng, &[1, 1, 1], stretch()),
+    ];
+    let [x, row, plane, one] = &[0, 1, 2, 3].map(Expr::variable);
+    let formulas = [
+        row - x,
+        (x - row) / plane,
+        x.binary(LeakyRelu, row),
+        row.binary(LeakyRelu, x),
+        row * plane + x,
+        row * row - x * 2.0,
+        x * row + row.binary(Max, x),
+        one.binary(Eq, 0.25).select(x, row),
+        one.binary(Ne, 0.25).select(x, row) / plane,
+    ];
+    for formula in formulas {
+        let bindings = [0, 1, 2, 3].map(|i| Binding::Input(i, dtype));
+        let program = Expr::lower(&[(&formula, dtype)], &bindings, dtype).unwrap();
+        let found = submit(Op::Map(program.clone()), &inputs.each_ref().map(|x| &x.array));
+        assert_identical(&found, &step_by_step(&program, &inputs.each_ref())[0], program);
     }
 }
 

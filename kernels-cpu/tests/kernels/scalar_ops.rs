@@ -128,6 +128,8 @@ fn on_floats(op: ScalarOp, a: f64, b: f64) -> f64 {
         Rem => rest,
         Fmod => a % b,
         Copysign => a.copysign(b),
+        LeakyRelu if a > 0.0 => a,
+        LeakyRelu => a * b,
         Atan2 => a.atan2(b),
         Hypot => a.hypot(b),
         Eq => (a == b).into(),

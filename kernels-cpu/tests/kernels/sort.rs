@@ -37,3 +37,11 @@ fn sorts_stably_with_nan_largest_and_zeros_equal() {
         (0..5).for_each(|_| check(rng, &[4500, 2], 0, dtype));
     }
 }
+
+#[test]
+fn threads_share_a_long_lane() {
+    let rng = &mut Rng(9);
+    for dtype in [DType::F32, DType::I64, DType::U8] {
+        (0..4).for_each(|_| check(rng, &[50_001], 0, dtype));
+    }
+}

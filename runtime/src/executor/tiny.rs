@@ -12,7 +12,7 @@ use crate::sched::Slot;
 use crate::trace::{self, Work};
 use crate::{Array, Call, DType, Device, Launch, Layout, Op, TensorRef, waiting};
 
-/// The most elements of any operand.
+/// The most elements that it touches of any operand.
 const MOST_ELEMENTS: usize = 1024;
 
 /// The filled slot of the output, or `None` if the op has to be queued.
@@ -27,8 +27,15 @@ pub(crate) fn run(
     let kernel = device.capabilities().on_caller?;
     let is_tiny = |layout: &Layout| (1..=MOST_ELEMENTS).contains(&layout.len());
     let is_there = |input: &Array| matches!(input.slot.get(), Some(Ok(_)));
-    let is_light = matches!(op, Op::Map(_) | Op::Reduce(..) | Op::Fill(..) | Op::Copy);
-    if !(is_light && is_tiny(layout) && inputs.iter().all(|x| is_there(x) && is_tiny(x.layout()))) {
+    let read_whole = match op {
+        Op::Map(_) | Op::Reduce(..) | Op::Fill(..) | Op::Copy => &inputs[..],
+        Op::Gather(_) => &inputs[1..],
+        _ => return None,
+    };
+    if !(is_tiny(layout)
+        && inputs.iter().all(is_there)
+        && read_whole.iter().all(|x| is_tiny(x.layout())))
+    {
         return None;
     }
     let open = trace::is_on().then(|| Work::begin_tiny(op, inputs, (dtype, layout), device));

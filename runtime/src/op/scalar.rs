@@ -114,6 +114,7 @@ scalar_ops! {
     Atan2 "atan2" 2 FLOAT "The angle of the point `(b, a)`.",
     Hypot "hypot" 2 FLOAT "`sqrt(a² + b²)`, without overflow.",
     Copysign "copysign" 2 FLOAT "The magnitude of `a` with the sign bit of `b`.",
+    LeakyRelu "leaky_relu" 2 FLOAT "`a` if it is positive, else `a b`.",
     Polygamma "polygamma" 2 FLOAT "Derivative `a + 1` of `Lgamma` at `b`. NaN unless `a` is whole, from 0 to the limit.",
     BesselIe "bessel_ie" 2 FLOAT "`exp(-|b|) I(b)`, for the modified Bessel function of order `a`. NaN unless that is whole, from -32 to 32.",
     Shl "left_shift" 2 INT "`a << b`. A `b` that is negative, or not below the width, shifts every bit out.",
@@ -167,6 +168,6 @@ impl ScalarOp {
     /// Whether a constant keeps `f32` precision beside a half operand, as in PyTorch's arithmetic.
     /// For other ops it is first rounded to the half type.
     pub fn keeps_wide_constants(self) -> bool {
-        matches!(self, Self::Add | Self::Sub | Self::Mul | Self::Div | Self::Pow)
+        matches!(self, Self::Add | Self::Sub | Self::Mul | Self::Div | Self::Pow | Self::LeakyRelu)
     }
 }

@@ -1,12 +1,13 @@
 //! Scatters that combine the values which meet in one place.
 
 use cantus_runtime::ensure;
-use cantus_runtime::op::Write;
+use cantus_runtime::op::{Composite, Write};
 
 use super::keys::Keys;
 use crate::args::Int;
 use crate::options::{Combine, ScatterReduce};
-use crate::tensor::gather::{corner, within};
+use crate::tensor::composite::{composite, defined};
+use crate::tensor::gather::{change_within, corner, within};
 use crate::tensor::{Valid, composed};
 use crate::{DType, Result, Scalar, Tensor};
 
@@ -43,20 +44,22 @@ impl Writes<'_> {
         })
     }
 
-    /// Sorting brings the factors of each place together, and their running products double in length
-    /// with each round. Nothing is divided, so zeros are safe in every derivative.
     fn product(&self) -> Result<Tensor> {
         let (axis, wide) = (self.axis, self.base.dtype().widened());
-        let ([places, order], len) = (self.index.sort(axis), self.index.shape()[axis]);
-        let mut products = self.source.cast(wide).gather(axis, &order);
-        for reach in (0..len.next_power_of_two().ilog2()).map(|round| 1 << round) {
-            let pair = |x: &Tensor| [0, reach].map(|start| x.narrow(axis, start, len - reach));
-            let ([earlier, own], [earlier_place, place]) = (pair(&products), pair(&places));
-            let longer = own * place.eq(earlier_place).if_else(earlier, true);
-            products = Tensor::cat(&[products.narrow(axis, 0, reach), longer], axis);
-        }
+        let (len, from_end) = (self.base.shape()[axis], axis as i64 - self.base.rank() as i64);
+        let definition = defined(move |inputs| {
+            let [factors, index] = [0, 1].map(|at| inputs[at].movedim(-1, from_end));
+            let products = products_by_place(factors.valid()?, &index, from_end, len)?;
+            Ok([products.movedim(from_end, -1)])
+        });
+        let rows =
+            [self.source.cast(wide), self.index.to_positions()?].map(|x| x.movedim(axis, -1));
+        let op = Composite::ScatterProduct { len, axis };
+        let [products] = composite(op, &rows.each_ref(), definition, None)?;
         let base = self.start(self.base.cast(wide), 1);
-        Ok(base.ones_like().scatter(axis, &places, products) * base)
+        let window = corner(self.base.shape(), self.index.shape(), Some(axis))?;
+        let multiply = |part| (Tensor::of(part) * products.movedim(-1, axis)).0;
+        Ok(Tensor(change_within(base.0?, window, multiply)))
     }
 
     fn extreme(&self, is_minimum: bool) -> Result<Tensor> {
@@ -67,6 +70,23 @@ impl Writes<'_> {
             start.valid()?.scattered(Write::Max, self.axis as i64, self.index, source.into());
         Ok(keys.decode(Tensor(largest)))
     }
+}
+
+/// The product of the `factors` that `index` sends to each of `len` places.
+///
+/// Sorting brings the factors of each place together, and their running products double in length with each round.
+/// Nothing is divided, so zeros are safe in every derivative.
+fn products_by_place(factors: Valid<'_>, index: &Tensor, axis: i64, len: usize) -> Result<Tensor> {
+    let (axis, mut shape) = (factors.axis(axis)?, factors.shape().to_vec());
+    let ([places, order], count) = (index.sort(axis), std::mem::replace(&mut shape[axis], len));
+    let mut products = factors.gather(axis, &order);
+    for reach in (0..count.next_power_of_two().ilog2()).map(|round| 1 << round) {
+        let pair = |x: &Tensor| [0, reach].map(|start| x.narrow(axis, start, count - reach));
+        let ([earlier, own], [earlier_place, place]) = (pair(&products), pair(&places));
+        let longer = own * place.eq(earlier_place).if_else(earlier, true);
+        products = Tensor::cat(&[products.narrow(axis, 0, reach), longer], axis);
+    }
+    Ok(Tensor::ones(shape, factors.beside(factors.dtype())).scatter(axis, &places, products))
 }
 
 /// # Scattering with a reduction

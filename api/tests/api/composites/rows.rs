@@ -9,6 +9,26 @@ use crate::fixtures::{own_device, random, values};
 const ROWS: [[usize; 2]; 6] = [[1, 1], [3, 7], [2, 16], [70, 37], [3, 2100], [300, 130]];
 
 #[test]
+fn scatter_product_with_zeros_and_empty_places() {
+    let index = Tensor::from([[0, 2, 0, 0, 3, 2], [1, 1, 1, 3, 3, 0]]);
+    let factors = Tensor::from([[0.0, 2.0, 1.5, -3.0, 0.5, 0.25], [0.0, 0.0, 2.0, 1.0, -1.0, 3.0]]);
+    // The last row of the base lies beyond the index.
+    let inputs = [random(&[3, 5], 1), factors];
+    for include_self in [true, false] {
+        let options = || ScatterReduce::new().include_self(include_self);
+        check("scatter_product", &inputs, &|x| {
+            x[0].scatter_reduce_with(1, &index, &x[1], Combine::Prod, options())
+        });
+        check("scatter_product", &inputs, &|x| {
+            x[0].t().scatter_reduce_with(0, &index.t(), &x[1].t(), Combine::Prod, options())
+        });
+    }
+    let beyond = inputs[0].t().scatter_reduce(0, &(index.t() + 2), &inputs[1].t(), Combine::Prod);
+    let error = beyond.wait().unwrap_err().to_string();
+    assert!(error.contains("index 5 is out of range for axis 0 of length 5"), "{error}");
+}
+
+#[test]
 fn softmax_and_its_logarithm() {
     for shape in ROWS {
         let x = [random(&shape, 1) * 3.0];

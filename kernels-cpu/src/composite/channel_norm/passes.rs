@@ -307,20 +307,24 @@ impl Channels {
                         |run, [example, slot], lines| {
                             // SAFETY: the table has the slot, and the lines have the run.
                             let same = unsafe { column(table.at(example, slot), 0) };
-                            let mut lanes = [[T::ZERO; 16]; 2];
-                            in_chunks!(run.len(), [16, 1], |start, W| {
-                                add_each(&mut lanes, W, |i| {
-                                    // SAFETY: as above.
-                                    terms(unsafe { column(lines, start + i) }, same)
-                                });
-                            });
+                            // SAFETY: as above.
+                            let terms = |i| terms(unsafe { column(lines, i) }, same);
+                            // Apart, the sums of the last few leave the others in whole vectors.
+                            let (mut lanes, mut rest) = ([[T::ZERO; 16]; 2], [[T::ZERO]; 2]);
+                            in_chunks!(run.len(), [16], |start, W| add_each(
+                                &mut lanes,
+                                |i| terms(start + i)
+                            ));
+                            (run.len() / 16 * 16..run.len())
+                                .for_each(|i| add_each(&mut rest, |_| terms(i)));
                             for (row, lanes) in std::hint::black_box(lanes).into_iter().enumerate()
                             {
                                 let four: [T; 4] = std::array::from_fn(|i| {
                                     (lanes[i] + lanes[i + 8]) + (lanes[i + 4] + lanes[i + 12])
                                 });
                                 totals[row * slots + slot] +=
-                                    ((four[0] + four[2]) + (four[1] + four[3])).into();
+                                    ((four[0] + four[2]) + (four[1] + four[3]) + rest[row][0])
+                                        .into();
                             }
                         },
                     );
@@ -340,7 +344,7 @@ impl Channels {
                                 let rows = [0, slots]
                                     .map(|row| sums.skip((row + slot + start) * size_of::<T>()));
                                 let mut lanes = [rows[0].read::<[T; W]>(), rows[1].read()];
-                                add_each(&mut lanes, W, |i| {
+                                add_each(&mut lanes, |i| {
                                     terms(column(lines, start + i), column(own, start + i))
                                 });
                                 rows[0].write(lanes[0]);
@@ -373,14 +377,13 @@ unsafe fn write_each<T: Real>(line: Ptr, len: usize, value: impl Fn(usize) -> T)
     });
 }
 
-/// Adds both `terms` of each of the first `len` lanes to its sums.
+/// Adds both `terms` of each lane to its sums.
 #[inline(always)]
 fn add_each<T: Real, const W: usize>(
     [first, second]: &mut [[T; W]; 2],
-    len: usize,
     terms: impl Fn(usize) -> [T; 2],
 ) {
-    for i in 0..len {
+    for i in 0..W {
         let [a, b] = terms(i);
         (first[i], second[i]) = (first[i] + a, second[i] + b);
     }

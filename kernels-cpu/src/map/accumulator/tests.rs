@@ -1,6 +1,6 @@
 use std::collections::HashSet;
 
-use ScalarOp::{Add, Div, Mul, Sqrt, Sub};
+use ScalarOp::*;
 use cantus_runtime::DType::F32;
 use cantus_runtime::Layout;
 use cantus_runtime::op::{Arg, Binding, Expr, Program};
@@ -56,9 +56,13 @@ fn run(formulas: &[Expr], order: [usize; OPERANDS], tensors: &mut Tensors, compi
     let inputs = [0, 1, 2, 3].map(|i| Strided::within(starts[before(i)], &layout, F32));
     let (outputs, mut plan) = (&inputs[..formulas.len()], TilePlan::default());
     match compiled {
-        true => map::update(&program, &inputs).unwrap(),
-        false => map::run(&program, &inputs, outputs).unwrap(),
+        true => map::run(&program, &inputs, outputs),
+        false => map::run_behind(&program, &inputs, outputs, |finished| {
+            finished(0..LEN);
+            Ok(())
+        }),
     }
+    .unwrap();
     plan.build(&program, &inputs, outputs).unwrap();
     let mut code = compile(&plan, &inputs, outputs).unwrap();
     for (_, operand) in &mut code {
@@ -69,12 +73,14 @@ fn run(formulas: &[Expr], order: [usize; OPERANDS], tensors: &mut Tensors, compi
     code
 }
 
+fn bits(tensors: Tensors) -> [[Option<u32>; LEN]; OPERANDS] {
+    tensors.map(|own| own.map(|x| (!x.is_nan()).then(|| x.to_bits())))
+}
+
 /// Checks that rewritings have the same code and the tile loops' bits, and returns that code.
 fn check(formulas: &[Expr], reorders: bool, seed: &mut u64) -> Code {
     let old: Tensors =
         [[0; LEN]; OPERANDS].map(|tensor| tensor.map(|_| 0.1 + below(seed, 1 << 20) as f32 / 1e6));
-    let bits =
-        |tensors: Tensors| tensors.map(|own| own.map(|x| (!x.is_nan()).then(|| x.to_bits())));
     let (mut expected, mut order) = (old, [0, 1, 2, 3]);
     let (code, program) = (run(formulas, order, &mut expected, false), lower(formulas, order));
     for _ in 0..30 {
@@ -137,5 +143,34 @@ fn commuting_operands_never_changes_the_code() {
             }
         }
         check(&[0; 3].map(|_| parts[OPERANDS + below(seed, 12)].clone()), false, seed);
+    }
+}
+
+#[test]
+fn piecewise_formulas_give_the_bits_of_the_tile_loops() {
+    const VALUES: [f32; 10] =
+        [0.0, -0.0, 1.0, -1.0, 0.3, 6.0, 7.5, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
+    let (seed, order) = (&mut 3, [0, 1, 2, 3]);
+    for _ in 0..500 {
+        let mut parts = Vec::from_iter((0..OPERANDS).map(Expr::variable));
+        while parts.len() < OPERANDS + 8 {
+            let own = parts[below(seed, parts.len())].clone();
+            let [other, yes, no] = [0; 3].map(|_| match below(seed, 4) {
+                0 => f64::from(VALUES[below(seed, 7)]).into(),
+                _ => parts[below(seed, parts.len())].clone(),
+            });
+            let (a, b) = if below(seed, 2) == 0 { (&own, &other) } else { (&other, &own) };
+            parts.push(match below(seed, 3) {
+                0 => own.unary([Neg, Abs, Sign, Relu, Relu6][below(seed, 5)]),
+                1 => a.binary([Max, Min, Add, Sub, Mul][below(seed, 5)], b),
+                _ => a.binary([Eq, Ne, Lt, Le][below(seed, 4)], b).select(yes, no),
+            });
+        }
+        let formulas = [0; 3].map(|_| parts[OPERANDS + below(seed, 8)].clone());
+        let mut expected = [[0; LEN]; OPERANDS].map(|own| own.map(|_| VALUES[below(seed, 10)]));
+        let mut found = expected;
+        run(&formulas, order, &mut expected, false);
+        let code = run(&formulas, order, &mut found, true);
+        assert!(bits(found) == bits(expected), "{code:?}");
     }
 }

@@ -79,6 +79,7 @@ template <class T> INLINE T Abs(T x) { return Lt(x, T(0)) ? Neg(x) : x; }
 template <class T> INLINE T Sign(T x) { return T(int(Lt(T(0), x)) - int(Lt(x, T(0)))); }
 template <class T> INLINE T Relu(T x) { return Lt(x, T(0)) ? T(0) : x; }
 template <class T> INLINE T Relu6(T x) { return Lt(T(6), x) ? T(6) : Relu(x); }
+template <class T> INLINE T LeakyRelu(T a, T b) { return Lt(T(0), a) ? a : Mul(a, b); }
 template <class T> INLINE T Rsqrt(T x) { return T(1) / Sqrt(x); }
 
 template <class T> INLINE T Sigmoid(T x) {

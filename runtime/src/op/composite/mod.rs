@@ -66,6 +66,16 @@ pub enum Composite {
         /// The length of a row, less the correction.
         divisor: f64,
     },
+    /// Each of the `len` elements of a row of `y` is the product of those of `x` whose `index` names it, or one.
+    ///
+    /// Forward `[x, index] → [y]`, and backward `[x, index, dy] → [dx]`, which divides by no element. `index` is of
+    /// `i64` and has the shape of `x`. One out of range is an [`Index`](crate::ErrorKind::Index) error of both kernels.
+    ScatterProduct {
+        /// The length of a row of `y`.
+        len: usize,
+        /// The user's axis, which that error names.
+        axis: usize,
+    },
     /// The wide mean and biased variance of each example's groups of neighbouring channels, for `x` of
     /// `[examples, outer, channels, inner]`. Batch norm has one example, and a group for each channel.
     ///
@@ -258,6 +268,9 @@ impl Composite {
             }
             Self::Ctc => Schema { constants: 2, ..rows("fused ctc", 1, 1, Saves::Both) },
             Self::VarMean { .. } => rows("fused var_mean", 2, 0, Saves::Both),
+            Self::ScatterProduct { .. } => {
+                Schema { constants: 1, ..rows("fused scatter_product", 1, 0, Saves::Inputs) }
+            }
             Self::ChannelMoments { .. } => {
                 Schema { constants: 1, ..rows("fused channel_moments", 2, 0, Saves::Inputs) }
             }

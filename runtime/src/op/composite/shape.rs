@@ -48,6 +48,8 @@ impl Composite {
                 fits.then_some(smallvec![dense(sequences, wide)?, dense(x, wide)?])
             }
             (Self::VarMean { .. }, []) => Some(smallvec![dense(rows, wide)?, dense(rows, wide)?]),
+            (Self::ScatterProduct { len, .. }, &[index]) => (len > 0 && index == (x, DType::I64))
+                .then_some(smallvec![dense(&joined(rows, &[len]), dtype)?]),
             (Self::ChannelMoments { groups }, []) => {
                 let [examples @ .., _, channels, _] = x else { return None };
                 let moments = dense(&joined(examples, &[groups]), wide)?;
