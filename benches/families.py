@@ -23,8 +23,8 @@ PASSES = {"forward": "forward", "backward": "forward and backward"}
 SLOW = 2.0
 # OpenMP's threads spin for some milliseconds after an op, and would slow Cantus down.
 SETTLE_SECONDS = 0.01
-# The size of their result depends on the random mask.
-ANY_SHAPE = ("masked-select", "nonzero")
+# The size of their result depends on the random inputs.
+ANY_SHAPE = ("masked-select", "nonzero", "repeat-by-counts")
 
 
 @dataclass

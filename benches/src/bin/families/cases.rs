@@ -1,7 +1,7 @@
 //! The table of cases. `peer_families.py` has the same ops, and is told the sizes.
 
 use cantus::prelude::*;
-use cantus::{fft, linalg};
+use cantus::{fft, linalg, special};
 
 /// The inputs of each run of a case, in the notation of [`crate::inputs`].
 type Sizes = &'static [&'static str];
@@ -125,6 +125,16 @@ pub static CASES: &[Case] = &[
     one("gelu-tanh", MATRIX, |x| x[0].gelu_tanh()),
     one("clamp", MATRIX, |x| x[0].clamp(-1.0, 1.0)),
     one("pow-scalar", UNIT, |x| x[0].pow(1.7)),
+    one("leaky-relu", MATRIX, |x| x[0].leaky_relu(0.1)),
+    one("prelu", &["4x64x56x56 64"], |x| x[0].prelu(&x[1])),
+    one("selu", MATRIX, |x| x[0].selu()),
+    one("hardsigmoid", MATRIX, |x| x[0].hardsigmoid()),
+    one("logsigmoid", MATRIX, |x| x[0].logsigmoid()),
+    one("glu", MATRIX, |x| x[0].glu(-1)),
+    one("logit", UNIT, |x| x[0].logit()),
+    one("nan-to-num", MATRIX, |x| x[0].nan_to_num()),
+    one("complex-abs", &["512x512:complex"], |x| x[0].abs()),
+    one("complex-exp", &["512x512:complex"], |x| x[0].exp()),
     // Binary ops, comparisons and casts.
     one("add", BROADCAST, |x| &x[0] + &x[1]),
     one("mul", BROADCAST, |x| &x[0] * &x[1]),
@@ -146,6 +156,11 @@ pub static CASES: &[Case] = &[
     one("cast-f16", MATRIX, |x| x[0].cast(DType::F16)),
     one("cast-f64", MATRIX, |x| x[0].cast(DType::F64)),
     one("cast-i64", MATRIX, |x| x[0].cast(DType::I64)),
+    one("lerp", PAIR, |x| x[0].lerp(&x[1], 0.3)),
+    one("fmod", PAIR, |x| x[0].fmod(&x[1])),
+    one("xlogy", &["1024x1024 1024x1024:unit"], |x| x[0].xlogy(&x[1])),
+    one("isclose", PAIR, |x| x[0].isclose(&x[1], 1e-5, 1e-8)),
+    one("shift", &["1024x1024:1000"], |x| &x[0] >> 3),
     // Reductions and scans.
     one("sum-all", FLOATS, |x| x[0].sum_all()),
     one("sum-last", LANES, |x| x[0].sum(-1)),
@@ -167,6 +182,13 @@ pub static CASES: &[Case] = &[
     one("prod", &["65536x16:unit"], |x| x[0].prod(-1)),
     one("cumprod", &["65536x16:unit"], |x| x[0].cumprod(-1)),
     one("any", &["1024x1024:mask"], |x| x[0].any(-1)),
+    one("norm-all", MATRIX, |x| x[0].norm(..)),
+    one("std-all", MATRIX, |x| x[0].std(..)),
+    one("nanmean", MATRIX, |x| x[0].nanmean(-1)),
+    one("count-nonzero", &["1024x1024:mask"], |x| x[0].count_nonzero(..)),
+    one("normalize", &["4096x256"], |x| x[0].normalize(-1)),
+    one("cosine-similarity", &["4096x256 4096x256"], |x| x[0].cosine_similarity(&x[1], -1)),
+    one("diff", MATRIX, |x| x[0].diff(-1)),
     // Sorting.
     several("sort-last", &["128x1024", "1x131072"], |x| x[0].sort(-1).into()),
     several("sort-first", &["1024x128"], |x| x[0].sort(0).into()),
@@ -262,6 +284,10 @@ pub static CASES: &[Case] = &[
     one("avg-pool2d-adaptive", IMAGES, |x| x[0].adaptive_avg_pool2d(5)),
     one("resize-nearest", RESIZED, |x| x[0].upsample_nearest([128, 128]).contiguous()),
     one("resize-bilinear", RESIZED, |x| x[0].upsample_bilinear2d([128, 128])),
+    one("max-pool2d-adaptive", IMAGES, |x| x[0].adaptive_max_pool2d(5)),
+    one("avg-pool3d", VOLUMES, |x| x[0].avg_pool3d(2)),
+    one("fold2d", &["4x288x2916"], |x| x[0].fold2d([56, 56], 3)),
+    one("affine-grid", &["16x2x3"], |x| x[0].affine_grid([16, 3, 128, 128])),
     // Norms and softmax.
     one("layer-norm", &["1024x768 768 768", "16384x64 64 64", "1024x768:bf16 768:bf16 768:bf16"],
         |x| x[0].layer_norm_with(width(x), affine(x))),
@@ -286,6 +312,9 @@ pub static CASES: &[Case] = &[
     one("l1-loss", TARGETED, |x| x[0].l1_loss(&x[1])),
     one("huber-loss", TARGETED, |x| x[0].huber_loss(&x[1])),
     one("bce-with-logits", TARGETED, |x| x[0].bce_with_logits(&x[1])),
+    one("bce", &["1024x1024:unit 1024x1024:unit:const"], |x| x[0].binary_cross_entropy(&x[1])),
+    one("smooth-l1-loss", TARGETED, |x| x[0].smooth_l1_loss(&x[1])),
+    one("kl-div", TARGETED, |x| x[0].kl_div_with(&x[1], KlDiv::new().reduction(Reduction::Sum))),
     // Attention and recurrent layers.
     one("attention", HEADS, |x| attend(x, Attention::new())),
     one("attention-causal", HEADS, |x| attend(x, Attention::new().causal(true))),
@@ -319,6 +348,13 @@ pub static CASES: &[Case] = &[
     one("interpolate-bicubic", &["4x3x224x224"], |x| resize(&x[0], &[300; 2], InterpolateMode::Cubic)),
     one("unfold2d", &["4x32x56x56"], |x| x[0].unfold2d(3)),
     one("pixel-shuffle", &["4x64x56x56"], |x| x[0].pixel_shuffle(2)),
+    one("inv", &["512x512", "4096x4x4"], |x| linalg::inv(&x[0])),
+    one("det", &["4096x4x4"], |x| linalg::det(&x[0])),
+    one("lstsq", &["2048x128 2048x4"], |x| linalg::lstsq(&x[0], &x[1])),
+    one("matrix-exp", &["256x8x8"], |x| linalg::matrix_exp(&x[0])),
+    one("cross", &["262144x3 262144x3"], |x| linalg::cross(&x[0], &x[1])),
+    one("kron", &["32x32 32x32"], |x| linalg::kron(&x[0], &x[1])),
+    one("rfft2", &["16x256x256"], |x| fft::rfft2(&x[0])),
     // Searching, and special functions.
     several("unique", &["1000000:1000"], |x| x[0].unique().into()),
     one("searchsorted", &["4096:unit:const 1024x256:const"], |x| x[0].cumsum(0).searchsorted(&x[1] * 1000)),
@@ -332,6 +368,13 @@ pub static CASES: &[Case] = &[
     one("lgamma", UNIT, |x| x[0].lgamma()),
     one("erfinv", UNIT, |x| x[0].erfinv()),
     one("hardswish", MATRIX, |x| x[0].hardswish()),
+    one("scatter-prod", SCATTERED, |x| x[0].scatter_reduce(1, &x[1], &x[2], Combine::Prod)),
+    one("scatter-mean", SCATTERED, |x| x[0].scatter_reduce(1, &x[1], &x[2], Combine::Mean)),
+    one("isin", &["262144:100000 4096:100000"], |x| x[0].isin(&x[1])),
+    one("repeat-by-counts", &["4096x64 4096:8"], |x| x[0].repeat_by_counts(&x[1], 0)),
+    one("digamma", UNIT, |x| x[0].digamma()),
+    one("i0e", MATRIX, |x| special::i0e(&x[0])),
+    one("log-ndtr", MATRIX, |x| special::log_ndtr(&x[0])),
     // Random draws.
     one("rand", &["1024x1024:const"], |x| x[0].rand_like()),
     one("randn", &["1024x1024:const", "512x512:f64:const"], |x| x[0].randn_like()),
