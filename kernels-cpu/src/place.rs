@@ -1,14 +1,19 @@
 //! Writes tensors into windows of one tensor, one window after another.
 
 use cantus_runtime::op::{Place, Write};
-use cantus_runtime::{Allocator, DType, Layout, Result};
+use cantus_runtime::{Allocator, DType, Layout, Result, Span, View};
+use smallvec::SmallVec;
 
 use crate::copy::{self, BlockFn};
 use crate::number::{Number, larger, with_float, with_number};
+use crate::parallel;
 use crate::simd::vectorized;
-use crate::strided::{Ptr, Strided, Word};
+use crate::strided::{Ptr, Restrided, Strided, Word};
 use crate::walk::Axis;
 use crate::widen::widened;
+
+/// A thread's share has at least this many elements for each window, which pays for setting out to walk it.
+const PER_WINDOW: usize = 4096;
 
 pub fn run(
     place: &Place,
@@ -27,19 +32,45 @@ pub fn run(
 fn write_all(place: &Place, inputs: &[Strided], output: Strided) -> Result<()> {
     let (base, parts) = inputs.split_at(place.has_base.into());
     // Windows that are set do not overlap, so their sizes tell whether any element is left over.
-    let covered =
-        place.write == Write::Set && parts.iter().map(Strided::len).sum::<usize>() == output.len();
-    match base {
-        _ if covered => {}
-        [base] => copy::run(*base, output),
-        _ => copy::fill(Word::default().source(), output),
-    }
+    let placed: usize = parts.iter().map(Strided::len).sum();
+    let covered = place.write == Write::Set && placed == output.len();
     let (whole, write) = (Layout::packed(output.shape)?, writer(place.write, output.dtype));
-    for (&part, window) in parts.iter().zip(&place.windows) {
-        let window = window.apply(&whole)?.expect("only a reshape can fail to be a view");
-        copy::combine(part, Strided::within(output.at, &window, output.dtype), write);
+    let window =
+        |view: &View| Ok(view.apply(&whole)?.expect("only a reshape can fail to be a view"));
+    let windows = place.windows.iter().map(window).collect::<Result<SmallVec<[Layout; 4]>>>()?;
+    let write_share = |own: &dyn Fn(Strided) -> Restrided| {
+        match base {
+            _ if covered => {}
+            [base] => copy::run(own(*base).strided(), own(output).strided()),
+            _ => copy::fill(Word::default().source(), own(output).strided()),
+        }
+        for (&part, window) in parts.iter().zip(&windows) {
+            let window = Strided::within(output.at, window, output.dtype);
+            copy::combine(own(part).strided(), own(window).strided(), write);
+        }
+    };
+    match shared_axis(place).filter(|_| output.len() > 0) {
+        None => write_share(&|x| x.owned()),
+        Some(axis) => {
+            let len = output.shape[axis];
+            let each = (placed + if covered { 0 } else { output.len() }) / len;
+            let align = (PER_WINDOW * (parts.len() + 1)).div_ceil(each);
+            parallel::split(len, each * output.size().div_ceil(4), align, &|range| {
+                write_share(&|x| x.narrowed(axis, range.clone()));
+            });
+        }
     }
     Ok(())
+}
+
+/// A leading axis that all windows span, and that divides evenly among the threads. Each thread then writes all
+/// windows of its own stretches, so no cache line passes between cores.
+fn shared_axis(place: &Place) -> Option<usize> {
+    let spans = |window: &View, axis: usize| matches!(window, View::Slice(spans) if spans[axis] == Span::run(0, place.shape[axis]));
+    let threads = parallel::threads();
+    (0..place.shape.len())
+        .take_while(|&axis| place.windows.iter().all(|window| spans(window, axis)))
+        .find(|&axis| place.shape[axis].is_multiple_of(threads) || place.shape[axis] >= 8 * threads)
 }
 
 /// The function that writes rectangles of `dtype`. Half types are widened, unless they are only set.

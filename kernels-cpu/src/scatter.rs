@@ -1,10 +1,10 @@
 //! Writes, adds or keeps the largest of elements at given positions along an axis.
 //!
-//! Only elements that agree on all other axes can collide. Threads therefore divide one of those axes,
-//! and each writes in row-major order, which is the order of the index.
+//! Threads divide one axis of the output, and each writes in row-major order, which is the order of the
+//! index. If that is the indexed axis, each reads the whole index and skips what is not its own.
 
 use cantus_runtime::op::Write;
-use cantus_runtime::{Allocator, DType, Result, Shape};
+use cantus_runtime::{Allocator, DType, Result};
 use smallvec::SmallVec;
 
 use crate::gather::{check_indices, indexed_axes};
@@ -41,38 +41,46 @@ fn scatter(write: Write, axis: usize, [base, index, source]: [Strided; 3], outpu
     }
     let axes: SmallVec<[Axis<3>; 4]> = indexed_axes([index, source, output], axis).collect();
     let align = |i: usize| OWNED.div_ceil(output.strides[i].unsigned_abs().max(1));
-    let shares = |i: usize| axes[i].len / align(i);
+    let (shares, threads) = (|i: usize| axes[i].len / align(i), parallel::threads());
     // Shares of the first axis are whole stretches of the output, which can be begun from `base` just
-    // before they are written to.
-    let in_stretches =
-        axis > 0 && index.shape[0] == output.shape[0] && shares(0) >= 4 * parallel::threads();
+    // before they are written to, and so stay in one core's cache.
+    let in_stretches = match axis {
+        0 => {
+            let Axis { len, steps: [index_step, _, to_step] } = Walk::new(axes.clone()).cols;
+            let has_long_rows = index_step == 0 && to_step != 0 && len >= OWNED;
+            // Many writes to a small output are divided more evenly by columns.
+            has_long_rows && output.shape[0] >= 4 * threads && 4 * output.len() >= index.len()
+        }
+        _ => index.shape[0] == output.shape[0] && shares(0) >= 4 * threads,
+    };
     let divided = match in_stretches {
         true => Some(0),
         false => (0..axes.len()).filter(|&i| i != axis).rev().max_by_key(|&i| shares(i)),
     };
-    let whole = divided.map_or(Axis::UNIT, |i| axes[i]);
+    let skips = divided == Some(axis);
+    let whole = match divided {
+        _ if skips => Axis { len: output.shape[axis], steps: [0; 3] },
+        Some(i) => axes[i],
+        None => Axis::UNIT,
+    };
     let mut align = divided.map_or(1, align);
     if !in_stretches {
         copy::run(base, output);
-        // Narrow shares would only shorten the runs.
-        align = align.max(whole.len / (2 * parallel::threads()));
+    }
+    if skips || !in_stretches {
+        // Narrow shares would only shorten the runs, or read the index more often.
+        align = align.max(whole.len.div_ceil(2 * threads));
     }
     let begun = if in_stretches { output.len() } else { 0 };
     let (jump, write_run, write_each) =
         (output.step(axis), place::writer(write, output.dtype), each_writer(write, output.dtype));
     parallel::split(whole.len, (2 * index.len() + begun) / whole.len, align, &|range| {
         if in_stretches {
-            let mut shape = Shape::from(output.shape);
-            shape[0] = range.len();
-            let [base, output] = [base, output].map(|x| Strided {
-                at: x.at.nth(range.start, x.step(0)),
-                shape: &shape,
-                ..x
-            });
-            copy::run(base, output);
+            let [base, output] = [base, output].map(|x| x.narrowed(0, range.clone()));
+            copy::run(base.strided(), output.strided());
         }
         let mut axes = axes.clone();
-        if let Some(i) = divided {
+        if let Some(i) = divided.filter(|_| !skips) {
             axes[i].len = range.len();
         }
         let walk = Walk::new(axes);
@@ -83,8 +91,11 @@ fn scatter(write: Write, axis: usize, [base, index, source]: [Strided; 3], outpu
             // SAFETY: the indices were checked, and chunks write disjoint parts of the output.
             unsafe {
                 if index_step == 0 && to_step != 0 {
-                    let to = to.nth(index.read::<i64>() as usize, jump);
-                    write_run(to, from, Axis::UNIT, Axis { len, steps: [to_step, from_step] });
+                    let row = index.read::<i64>() as usize;
+                    if !skips || range.contains(&row) {
+                        let cols = Axis { len, steps: [to_step, from_step] };
+                        write_run(to.nth(row, jump), from, Axis::UNIT, cols);
+                    }
                 } else {
                     write_each([index, from, to], walk.cols.with_len(len), jump);
                 }

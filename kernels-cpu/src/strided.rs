@@ -4,6 +4,8 @@
 //! hold raw addresses and make slices only of what they have to themselves. A `bool` is always handled
 //! as a `u8`, since a fresh output holds arbitrary bytes.
 
+use std::ops::Range;
+
 use cantus_runtime::{DType, Element, Layout, Scalar, Shape, TensorRef, with_element};
 use smallvec::SmallVec;
 
@@ -155,6 +157,23 @@ impl<'a> Strided<'a> {
         let mut order: Shape = (0..self.shape.len()).collect();
         order.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis].unsigned_abs()));
         order
+    }
+
+    pub fn owned(&self) -> Restrided {
+        let Self { at, dtype, shape, strides } = *self;
+        Restrided {
+            at,
+            dtype,
+            shape: SmallVec::from_slice(shape),
+            strides: SmallVec::from_slice(strides),
+        }
+    }
+
+    /// The positions `range` of `axis`.
+    pub fn narrowed(&self, axis: usize, range: Range<usize>) -> Restrided {
+        let mut part = self.owned();
+        (part.at, part.shape[axis]) = (self.at.nth(range.start, self.step(axis)), range.len());
+        part
     }
 
     pub fn permuted(&self, order: &[usize]) -> Restrided {

@@ -75,17 +75,21 @@ fn avg_pool(x: Valid<'_>, size: &[usize]) -> Result<Tensor> {
 fn max_pool(x: Valid<'_>, size: &[usize]) -> Result<Tensor> {
     x.check_float()?;
     let (axes, image) = (Resize::all(x, size)?, &x.shape()[2..]);
-    let pixels = Tensor::positions(checked_len(image)?, &x.device());
     let mut peaks = for_windows(x.detach().valid()?, size)?;
-    let mut places = pixels.reshape(image).broadcast_to(x.shape());
+    let mut steps = Vec::new();
     for resize in axes.into_iter().rev() {
         let [values, positions] = maxima(peaks.valid()?, resize);
-        (peaks, places) = (values, places.gather(resize.axis, &positions));
+        steps.push((resize.axis, positions));
+        peaks = values;
     }
-    Ok(match x.is_differentiated() {
-        true => x.flatten(2, -1).gather(2, &places.flatten(2, -1)).reshape(peaks.shape()?),
-        false => peaks,
-    })
+    if !x.is_differentiated() {
+        return Ok(peaks);
+    }
+    let pixels = Tensor::positions(checked_len(image)?, &x.device()).reshape(image);
+    let follow =
+        |places: Tensor, (axis, positions): &(usize, Tensor)| places.gather(*axis, positions);
+    let places = steps.iter().fold(pixels.broadcast_to(x.shape()), follow);
+    Ok(x.flatten(2, -1).gather(2, &places.flatten(2, -1)).reshape(peaks.shape()?))
 }
 
 macro_rules! poolings {
