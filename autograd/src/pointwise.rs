@@ -3,7 +3,6 @@
 use cantus_runtime::op::{Arg, Program, ScalarOp};
 use cantus_runtime::{Array, Arrays, DType, Op, Result, Scalar};
 
-use crate::value::Repr;
 use crate::{Primitive, Spec, Value, Values};
 
 /// An operand of a scalar op.
@@ -36,7 +35,9 @@ impl Value {
         let (mut constants, mut arrays, mut inputs) = ([None; 3], Arrays::new(), Values::new());
         for (constant, operand) in constants.iter_mut().zip(operands) {
             match std::mem::replace(operand, MapArg::Constant(Scalar::Int(0))) {
-                MapArg::Value(Self(Repr::Plain(array))) if inputs.is_empty() => arrays.push(array),
+                MapArg::Value(value) if value.tracer().is_none() && inputs.is_empty() => {
+                    arrays.push(value.into_storage())
+                }
                 MapArg::Value(value) => {
                     inputs.extend(arrays.drain(..).map(Self::from));
                     inputs.push(value);

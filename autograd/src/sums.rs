@@ -8,7 +8,6 @@ use smallvec::SmallVec;
 use crate::backward::key;
 use crate::node::Source;
 use crate::rules::{Cotangent, Sums};
-use crate::value::Repr;
 use crate::{Node, Primitive, Spec, Value};
 
 impl Sums for FxHashMap<*const Node, Sum> {
@@ -45,7 +44,7 @@ impl Sums for FxHashMap<*const Node, Sum> {
 /// The sum of two cotangents that can stay deferred, as those of a weight that is split over devices do.
 #[inline]
 fn deferred_sum(a: &Value, b: &Value) -> Option<Result<Value>> {
-    let (Repr::Plain(a), Repr::Plain(b)) = (&a.0, &b.0) else { return None };
+    let (a, b) = a.tracer().or(b.tracer()).is_none().then(|| (a.storage(), b.storage()))?;
     Some(a.recipe()?.sum(a, b)?.map(Value::from))
 }
 

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use cantus_runtime::{Array, DType, Device, Result, Shape, bail, ensure};
+use cantus_runtime::{Array, DType, Device, Outlined, Result, Shape, bail, ensure};
 use smallvec::SmallVec;
 
 use crate::{Level, Node, Scope};
@@ -14,10 +14,10 @@ pub type Values = SmallVec<[Value; 2]>;
 
 /// A valid tensor. Failures known at the call are `Err`s beside it.
 #[derive(Clone)]
-pub struct Value(pub(crate) Repr);
+pub struct Value(Outlined<Repr>);
 
 #[derive(Clone)]
-pub(crate) enum Repr {
+enum Repr {
     Plain(Array),
     Traced(Arc<Tracer>),
 }
@@ -65,7 +65,7 @@ impl Spec {
 impl From<Array> for Value {
     #[inline]
     fn from(array: Array) -> Self {
-        Self(Repr::Plain(array))
+        Self(Outlined::new(Repr::Plain(array)))
     }
 }
 
@@ -112,9 +112,9 @@ impl Value {
 
     #[inline]
     pub(crate) fn into_storage(self) -> Array {
-        match self.0 {
+        match self.0.into_inner() {
             Repr::Plain(array) => array,
-            Repr::Traced(_) => self.storage().clone(),
+            Repr::Traced(tracer) => tracer.inner.storage().clone(),
         }
     }
 
@@ -221,14 +221,18 @@ impl Value {
 
     #[inline]
     pub(crate) fn tracer(&self) -> Option<&Tracer> {
-        match &self.0 {
+        match &*self.0 {
             Repr::Plain(_) => None,
             Repr::Traced(tracer) => Some(tracer),
         }
     }
 
     pub(crate) fn traced(self, level: &Level, trace: Trace) -> Self {
-        Self(Repr::Traced(Arc::new(Tracer { level: level.clone(), inner: self, trace })))
+        Self(Outlined::new(Repr::Traced(Arc::new(Tracer {
+            level: level.clone(),
+            inner: self,
+            trace,
+        }))))
     }
 
     /// Takes off the outermost wrapper if it belongs to `level`.
@@ -251,7 +255,7 @@ impl Value {
     fn core(&self) -> (&Array, usize) {
         let (mut value, mut batches) = (self, 0);
         loop {
-            match &value.0 {
+            match &*value.0 {
                 Repr::Plain(array) => return (array, batches),
                 Repr::Traced(tracer) => {
                     batches += usize::from(matches!(tracer.trace, Trace::Batched));

@@ -163,29 +163,30 @@ impl Entry {
     fn values<T: Element>(&self, file: &Source) -> Result<Vec<T>> {
         let bytes = self.description.bytes()?;
         host_vec(bytes / size_of::<T>(), |values| {
-            let mut append = |chunk: &[u8]| self.description.append(chunk, values);
-            match &self.encoding {
-                Encoding::Pickled(tensor) => {
-                    let all =
-                        tensor.read().map_err(|cause| decoding(cause, "its data is damaged"))?;
-                    ensure!(all.len() == bytes, Format, "its data is damaged");
-                    append(&all);
-                }
-                Encoding::Float8(kind) => {
-                    let table = kind.table().map(|value| value.to_le_bytes());
-                    self.stream(file, bytes as u64 / 2, &mut |chunk| {
-                        append(
-                            Vec::from_iter(chunk.iter().map(|&byte| table[usize::from(byte)]))
-                                .as_flattened(),
-                        )
-                    })?;
-                }
-                Encoding::Plain | Encoding::Blocks(_) => {
-                    self.stream(file, bytes as u64, &mut append)?
-                }
-            }
-            file.check_unchanged()
+            self.decode(file, bytes, &mut |chunk| self.description.append(chunk, values))
         })
+    }
+
+    /// Gives `append` the `bytes` of its elements.
+    fn decode(&self, file: &Source, bytes: usize, append: &mut dyn FnMut(&[u8])) -> Result<()> {
+        match &self.encoding {
+            Encoding::Pickled(tensor) => {
+                let all = tensor.read().map_err(|cause| decoding(cause, "its data is damaged"))?;
+                ensure!(all.len() == bytes, Format, "its data is damaged");
+                append(&all);
+            }
+            Encoding::Float8(kind) => {
+                let table = kind.table().map(|value| value.to_le_bytes());
+                self.stream(file, bytes as u64 / 2, &mut |chunk| {
+                    append(
+                        Vec::from_iter(chunk.iter().map(|&byte| table[usize::from(byte)]))
+                            .as_flattened(),
+                    )
+                })?;
+            }
+            Encoding::Plain | Encoding::Blocks(_) => self.stream(file, bytes as u64, append)?,
+        }
+        file.check_unchanged()
     }
 
     /// Shows its `len` bytes of elements to `visit`, and then checks what a zip file states of them.

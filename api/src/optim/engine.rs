@@ -145,7 +145,7 @@ impl<R: Method> Engine<R> {
         let step = Stepping { gradients: gradient_of_each(&params, gradients)?, settings, rates };
         let stepping = |entry: &Entry| step.gradients.contains_key(&entry.param.id());
         Param::take_turn(self.entries.iter().filter(|e| stepping(e)).map(|entry| &entry.param))?;
-        let counts = count_step(&mut self.entries, stepping)?;
+        let counts = count_step(&mut self.entries, &stepping)?;
         let mut changes = R::changes(self, &step)?;
         changes.extend(counts);
         let commit = || Param::commit_and_file(changes, gradients.finite());

@@ -87,7 +87,7 @@ impl Entry {
 /// that add one to those.
 pub(super) fn count_step(
     entries: &mut [Entry],
-    stepping: impl Fn(&Entry) -> bool,
+    stepping: &dyn Fn(&Entry) -> bool,
 ) -> Result<Vec<Change>> {
     let resting = entries.iter().filter(|entry| !stepping(entry));
     let resting: HashSet<_> =

@@ -23,16 +23,16 @@ pub(super) fn expect_kind(saved: &mut Saved<'_>, name: &str) {
     }
 }
 
-impl<R: Method> Engine<R> {
-    /// The first replica of each parameter.
-    fn originals(&self) -> Vec<&Entry> {
-        let mut seen = std::collections::HashSet::new();
-        self.entries.iter().filter(|entry| seen.insert(entry.param.origin())).collect()
-    }
+/// The first replica of each parameter.
+fn originals(entries: &[Entry]) -> Vec<&Entry> {
+    let mut seen = std::collections::HashSet::new();
+    entries.iter().filter(|entry| seen.insert(entry.param.origin())).collect()
+}
 
+impl<R: Method> Engine<R> {
     fn group_sizes(&self) -> Vec<i64> {
         let mut sizes = vec![0; self.groups.len()];
-        self.originals().iter().for_each(|entry| sizes[entry.group] += 1);
+        originals(&self.entries).iter().for_each(|entry| sizes[entry.group] += 1);
         sizes
     }
 
@@ -45,7 +45,7 @@ impl<R: Method> Engine<R> {
             ("lr".into(), Tensor::from(self.lr)),
             ("lr_factor".into(), Tensor::from(self.factor)),
         ]);
-        for (number, entry) in self.originals().into_iter().enumerate() {
+        for (number, entry) in originals(&self.entries).into_iter().enumerate() {
             let Some(counter) = &entry.counter else { continue };
             let names = self.settings(entry.group).rule.states().iter();
             let cells = names.map(|&name| Some((name, entry.states.get(name)?)));
@@ -70,7 +70,7 @@ impl<R: Method> Engine<R> {
         let [lr, factor] = ["lr", "lr_factor"]
             .map(|name| saved.number(name, |rate: f64| rate >= 0.0 && rate.is_finite()));
         let mut progress = HashMap::new();
-        for (number, entry) in self.originals().into_iter().enumerate() {
+        for (number, entry) in originals(&self.entries).into_iter().enumerate() {
             let prefix = format!("{number}.");
             let next = state.range(prefix.clone()..).next();
             if next.is_some_and(|(name, _)| name.starts_with(&prefix)) {
@@ -78,7 +78,7 @@ impl<R: Method> Engine<R> {
             }
         }
         saved.finish(R::NAME)?;
-        let entries = self.restored(&progress)?;
+        let entries = restored(&self.entries, &progress)?;
         Ok(Box::new(move || {
             self.forget_pending();
             self.entries = entries;
@@ -96,34 +96,34 @@ impl<R: Method> Engine<R> {
         };
         (steps, rule.states().iter().filter_map(tensor).collect())
     }
+}
 
-    /// New entries, with their state in place on their devices.
-    fn restored(
-        &self,
-        progress: &HashMap<cantus_autograd::LeafId, Progress<'_>>,
-    ) -> Result<Vec<Entry>> {
-        let (mut counters, mut entries) = (HashMap::<_, Param>::new(), Vec::new());
-        let mut firsts = HashMap::new();
-        for Entry { param, group, .. } in &self.entries {
-            let (mut entry, device) = (Entry::new(param.clone(), *group), param.device());
-            if let Some((steps, tensors)) = progress.get(&param.origin()) {
-                // A file's tensor is read whenever it is used, so further replicas copy the first one's.
-                let first = *firsts.entry(param.origin()).or_insert(entries.len());
-                let cells = tensors.iter().map(|&(name, tensor)| {
-                    let known = entries.get(first).map(|first: &Entry| first.states[name].stored());
-                    Ok((name, param.buffer_beside(name, known.as_ref().unwrap_or(tensor))?))
-                });
-                entry.states = cells.collect::<Result<BTreeMap<_, _>>>()?;
-                entry.counter = Some(match counters.entry((steps.to_bits(), device.clone())) {
-                    Occupied(known) => known.get().clone(),
-                    Vacant(unknown) => {
-                        unknown.insert(Param::buffer(Tensor::from(*steps).to(&device))?).clone()
-                    }
-                });
-            }
-            entries.push(entry);
+/// New entries, with their state in place on their devices.
+fn restored(
+    old: &[Entry],
+    progress: &HashMap<cantus_autograd::LeafId, Progress<'_>>,
+) -> Result<Vec<Entry>> {
+    let (mut counters, mut entries) = (HashMap::<_, Param>::new(), Vec::new());
+    let mut firsts = HashMap::new();
+    for Entry { param, group, .. } in old {
+        let (mut entry, device) = (Entry::new(param.clone(), *group), param.device());
+        if let Some((steps, tensors)) = progress.get(&param.origin()) {
+            // A file's tensor is read whenever it is used, so further replicas copy the first one's.
+            let first = *firsts.entry(param.origin()).or_insert(entries.len());
+            let cells = tensors.iter().map(|&(name, tensor)| {
+                let known = entries.get(first).map(|first: &Entry| first.states[name].stored());
+                Ok((name, param.buffer_beside(name, known.as_ref().unwrap_or(tensor))?))
+            });
+            entry.states = cells.collect::<Result<BTreeMap<_, _>>>()?;
+            entry.counter = Some(match counters.entry((steps.to_bits(), device.clone())) {
+                Occupied(known) => known.get().clone(),
+                Vacant(unknown) => {
+                    unknown.insert(Param::buffer(Tensor::from(*steps).to(&device))?).clone()
+                }
+            });
         }
-        counters.values().try_for_each(|cell| cell.stored().wait())?;
-        Ok(entries)
+        entries.push(entry);
     }
+    counters.values().try_for_each(|cell| cell.stored().wait())?;
+    Ok(entries)
 }

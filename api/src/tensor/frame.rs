@@ -14,6 +14,22 @@ pub(crate) fn serve<T>(
     inputs: &[&Tensor],
     body: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
+    let (mut body, mut result) = (Some(body), None);
+    serve_shared(name, inputs, &mut || {
+        result = Some(body.take().expect("it is called once")()?);
+        Ok(())
+    })?;
+    Ok(result.expect("the body has succeeded"))
+}
+
+/// Compiled once, and not for each of hundreds of ops.
+#[track_caller]
+#[inline(never)]
+fn serve_shared(
+    name: &'static str,
+    inputs: &[&Tensor],
+    body: &mut dyn FnMut() -> Result<()>,
+) -> Result<()> {
     for input in inputs {
         input.valid()?;
     }

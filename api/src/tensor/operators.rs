@@ -1,5 +1,5 @@
 //! Rust's operators. The right side is a tensor or any number; the left, a tensor, an `i64` or, in
-//! arithmetic, an `f64`.
+//! arithmetic, an `f64`. They are not inlined, since moving operands into place is long code that formulas would repeat.
 
 use std::ops;
 use std::sync::LazyLock;
@@ -64,6 +64,7 @@ macro_rules! binary {
             type Output = Tensor;
 
             #[track_caller]
+            #[inline(never)]
             fn $method(self, other: R) -> Tensor {
                 pointwise($name, ScalarOp::$op, [self.into(), other.into()])
             }
@@ -74,6 +75,7 @@ macro_rules! binary {
             type Output = Tensor;
 
             #[track_caller]
+            #[inline(never)]
             fn $method(self, other: $right) -> Tensor {
                 pointwise($name, ScalarOp::$op, [self.into(), other.into()])
             }
@@ -99,6 +101,7 @@ macro_rules! unary {
             type Output = Tensor;
 
             #[track_caller]
+            #[inline(never)]
             fn $method(self) -> Tensor {
                 pointwise($name, ScalarOp::$trait, [self.into()])
             }

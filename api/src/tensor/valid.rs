@@ -23,7 +23,7 @@ impl Tensor {
 }
 
 impl<'a> Valid<'a> {
-    #[inline]
+    #[inline(never)]
     pub fn all<const N: usize>(tensors: [&'a Tensor; N]) -> Result<[Self; N]> {
         tensors.iter().try_for_each(|tensor| tensor.valid().map(drop))?;
         Ok(tensors.map(|tensor| tensor.valid().unwrap_or_else(|_| unreachable!("it was valid"))))

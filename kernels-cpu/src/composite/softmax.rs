@@ -39,13 +39,23 @@ impl<T: Real> Statistics<T> {
             }
             return [self.known[0][row - self.band.start], self.known[1][row - self.band.start]];
         }
+        self.of_long(row)
+    }
+
+    #[inline(never)]
+    fn of_long(&mut self, row: usize) -> [T; 2] {
         // SAFETY: the promise of `new`.
         let (x, room) = (unsafe { self.rows.get(row) }, self.room.as_flattened_mut());
-        let (peak, mut total) = (peak(x), 0.0);
-        for part in x.chunks(room.len()) {
-            total += powers(&mut room[..part.len()], [part], |_, [x]| x - peak).into();
-        }
-        [peak, T::of(total).ln()]
+        widest::<T, _>(
+            #[inline(always)]
+            || {
+                let (peak, mut total) = (peak(x), 0.0);
+                for part in x.chunks(room.len()) {
+                    total += powers(&mut room[..part.len()], [part], |_, [x]| x - peak).into();
+                }
+                [peak, T::of(total).ln()]
+            },
+        )
     }
 
     #[inline(always)]

@@ -15,6 +15,13 @@ macro_rules! unrolled {
 
 pub(super) use unrolled;
 
+/// Runs `body` for the eight groups of a long block. Unrolled, the portable loops take seconds to compile.
+macro_rules! each_group {
+    ($i:ident $body:block) => {
+        if const { V::IS_NATIVE } { unrolled!($i in [0 1 2 3 4 5 6 7] $body) } else { for $i in 0..8usize $body }
+    };
+}
+
 /// The six-bit scale and minimum of one of the eight groups of a block, from their twelve bytes.
 #[inline(always)]
 fn six_bits(bytes: [u8; 12], part: usize) -> [u8; 2] {
@@ -78,7 +85,7 @@ pub unsafe fn unpack<V: Lanes>(
             Q4_K | Q5_K => {
                 let (scale, lowering) =
                     (V::scale(at), V::mul(V::scale(at.skip(2)), V::splat(-1.0)));
-                unrolled!(group in [0 1 2 3 4 5 6 7] {
+                each_group!(group {
                     let [own, least] = six_bits(at.skip(4).read(), group);
                     let low = V::bits(at.skip(format.bytes() - 128 + group / 2 * GROUP), group as i16 % 2 * 4, 4, 0);
                     let whole = if format == Q5_K { V::plus(low, V::bits(at.skip(16), group as i16, 1, 4)) } else { low };
@@ -89,7 +96,7 @@ pub unsafe fn unpack<V: Lanes>(
             // 128 bytes of low bits, 64 of high ones, a signed scale for every 16 values, and their factor.
             Q6_K => {
                 let scale = V::scale(at.skip(208));
-                unrolled!(group in [0 1 2 3 4 5 6 7] {
+                each_group!(group {
                     let (half, quarter) = (group / 4, group as i16 % 4);
                     let low = V::bits(at.skip(64 * half + group % 2 * GROUP), quarter / 2 * 4, 4, 0);
                     let high = V::plus(V::bits(at.skip(128 + GROUP * half), 2 * quarter, 2, 4), V::halves([-32; 2]));

@@ -122,9 +122,10 @@ fn fold<T: Copy>(
         0 => return (1..len).map(&element).fold(element(0), merge),
         _ if quarter == 0 => (group(0), 1),
         _ => {
-            let mut lanes = fold_quarters(group, quarter, 0..quarter.min(CHAIN), next, merge);
-            for range in pieces(quarter.min(CHAIN)..quarter, CHAIN) {
-                lanes = merged(lanes, &fold_quarters(group, quarter, range, next, merge), merge);
+            let mut lanes = group(0);
+            for range in pieces(0..quarter, CHAIN) {
+                let own = fold_quarters(group, quarter, range.clone(), next, merge);
+                lanes = if range.start == 0 { own } else { merged(lanes, &own, merge) };
             }
             (lanes, 4 * quarter)
         }

@@ -35,11 +35,15 @@ pub struct Array {
 impl Array {
     /// A tensor of `data`, in row-major order. A host device keeps the `Vec` itself.
     pub fn from_vec<T: Element>(data: Vec<T>, shape: &[usize], device: Device) -> Result<Self> {
+        Self::from_host(HostData::new(data), T::DTYPE, shape, device)
+    }
+
+    fn from_host(data: HostData, dtype: DType, shape: &[usize], device: Device) -> Result<Self> {
         let layout = Layout::packed(shape)?;
-        let (given, needed) = (data.len(), layout.len());
+        let (given, needed) = (data.bytes / dtype.size(), layout.len());
         ensure!(given == needed, Shape, "shape {shape:?} needs {needed} elements, not {given}");
-        let adopt = |output| Task::Adopt(HostData::new(data), output);
-        let on_host = Self::queue(device, layout, T::DTYPE, Arrays::new(), adopt);
+        let on_host =
+            Self::queue(device, layout, dtype, Arrays::new(), |output| Task::Adopt(data, output));
         if device.is_host() { Ok(on_host) } else { on_host.copied_by(device, Task::Upload) }
     }
 

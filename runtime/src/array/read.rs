@@ -94,6 +94,8 @@ impl Data {
                 return Ok(());
             }
             with_element!(self.dtype(), Own => {
+                // The loops that `check_holds` rules out are not compiled.
+                assert!(const { size_of::<Own>() == 1 || size_of::<Own>() < size_of::<T>() });
                 copy.extend(self.as_slice::<Own>()?.iter().map(|value| value.to_scalar().to::<T>()));
             });
             Ok(())

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::sched::Failure;
-use crate::{Call, DType, Device};
+use crate::{Call, DType, Device, Outlined};
 
 /// A result whose error is a Cantus [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -53,7 +53,7 @@ pub enum ErrorKind {
 ///
 /// It is cheap to clone. Match on its [`kind`](Self::kind): the text is for people, and may change.
 #[derive(Clone)]
-pub struct Error(Arc<Details>);
+pub struct Error(Outlined<Arc<Details>>);
 
 #[derive(Clone)]
 struct Details {
@@ -76,7 +76,12 @@ impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-        Self(Arc::new(Details { kind, message: message.into(), origin: None, serial }))
+        Self(Outlined::new(Arc::new(Details {
+            kind,
+            message: message.into(),
+            origin: None,
+            serial,
+        })))
     }
 
     /// What sort of thing went wrong.

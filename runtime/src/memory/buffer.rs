@@ -87,7 +87,7 @@ type AnyVec = Box<dyn Any + Send + Sync>;
 /// A `Vec` of the user's, on its way to becoming a buffer.
 pub(crate) struct HostData {
     address: usize,
-    bytes: usize,
+    pub(crate) bytes: usize,
     owner: AnyVec,
 }
 

@@ -4,8 +4,10 @@
 
 mod buffer;
 mod host;
+mod outlined;
 mod system;
 
 pub use buffer::{Allocator, Buffer};
 pub(crate) use buffer::{BufferSlot, HostData};
 pub use host::host_vec;
+pub use outlined::Outlined;

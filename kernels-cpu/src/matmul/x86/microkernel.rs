@@ -179,14 +179,23 @@ unsafe fn tile<
                 )*
             };
         }
-        for _ in 0..a.cols / 8 {
-            if !STREAM {
+        macro_rules! prefetch_next {
+            () => {
                 next[0].advance(lines);
                 next[1].advance(lines);
-            }
-            steps!(8: 0 1 2 3 4 5 6 7);
+            };
         }
-        for _ in 0..a.cols % 8 {
+        // Other tiles are few or wait for memory, and would not repay compiling eight steps.
+        if const { ROWS == HEIGHT && !STREAM } {
+            for _ in 0..a.cols / 8 {
+                prefetch_next!();
+                steps!(8: 0 1 2 3 4 5 6 7);
+            }
+        }
+        for k in 0..if ROWS == HEIGHT && !STREAM { a.cols % 8 } else { a.cols } {
+            if !STREAM && k % 8 == 7 {
+                prefetch_next!();
+            }
             steps!(1: 0);
         }
         for (i, sums) in sums.into_iter().enumerate() {
