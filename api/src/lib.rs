@@ -67,6 +67,7 @@ mod gradients;
 pub mod graph;
 pub mod io;
 pub mod linalg;
+mod maps;
 mod module;
 pub mod nn;
 pub mod optim;

@@ -12,6 +12,7 @@ use cantus_runtime::{ensure, error};
 
 pub use size::GradNorm;
 
+use crate::maps::map_of;
 use crate::tensor::{composed, op};
 use crate::transform::Tree;
 use crate::{Param, Result, Tensor};
@@ -165,7 +166,7 @@ impl Gradients {
     }
 
     pub(crate) fn from_leaves(leaves: impl IntoIterator<Item = (LeafId, Tensor)>) -> Self {
-        Self { by_leaf: leaves.into_iter().collect(), ..Self::default() }
+        Self { by_leaf: map_of(leaves), ..Self::default() }
     }
 
     pub(crate) fn insert_replica(&mut self, id: LeafId, first: LeafId, gradient: Tensor) {
@@ -245,7 +246,7 @@ impl AddAssign for Gradients {
     #[track_caller]
     fn add_assign(&mut self, other: Self) {
         let summed = self.edits.keys().chain(other.edits.keys());
-        self.edits = summed.map(|id| (*id, self.edits_of(id) + other.edits_of(id))).collect();
+        self.edits = map_of(summed.map(|id| (*id, self.edits_of(id) + other.edits_of(id))));
         self.repeats.extend(other.repeats);
         self.partial.extend(other.partial);
         self.digest = self.digest.wrapping_add(other.digest);
@@ -267,8 +268,8 @@ impl AddAssign for Gradients {
 
 impl Tree for Gradients {
     fn map_tensors(&self, f: &mut dyn FnMut(&Tensor) -> Tensor) -> Self {
-        let by_leaf = self.by_leaf.iter().map(|(&id, gradient)| (id, f(gradient))).collect();
-        let edits = self.edits.iter().map(|(&id, count)| (id, count + 1)).collect();
+        let by_leaf = map_of(self.by_leaf.iter().map(|(&id, gradient)| (id, f(gradient))));
+        let edits = map_of(self.edits.iter().map(|(&id, count)| (id, count + 1)));
         let (repeats, partial) = (self.repeats.clone(), self.partial.clone());
         Self { by_leaf, repeats, edits, partial, finite: self.finite.clone(), ..*self }
     }

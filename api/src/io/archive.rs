@@ -14,6 +14,7 @@ use super::failure::{of_tensor, reading};
 use super::safetensors::{self, Entries, Metadata};
 use super::source::Source;
 use super::{State, checksum, gguf, npy, npz, pytorch, shards};
+use crate::maps::try_map_of;
 use crate::tensor::serve;
 use crate::{BlockFormat, DType, Device, Result, Tensor};
 
@@ -201,7 +202,7 @@ impl Archive {
     /// The tensors whose names start with `prefix`, without it.
     pub(super) fn fetch_all(&self, prefix: &str, device: &Device) -> Result<State> {
         let wanted = self.names().filter_map(|name| Some((name, name.strip_prefix(prefix)?)));
-        wanted.map(|(name, short)| Ok((short.to_owned(), self.fetch(name, device)?))).collect()
+        try_map_of(wanted.map(|(name, short)| Ok((short.to_owned(), self.fetch(name, device)?))))
     }
 
     /// False if a save has replaced `path` meanwhile, and that matters: an index goes with the shards of its names.
@@ -241,7 +242,7 @@ impl Archive {
             all.remove_entry(&name)
                 .ok_or_else(|| error!(Format, "it lacks {name:?}, which the index puts there"))
         };
-        let listed = names.into_iter().map(take).collect::<Result<_>>()?;
+        let listed = try_map_of(names.into_iter().map(take))?;
         self.keep(file, (listed, metadata));
         Ok(())
     }

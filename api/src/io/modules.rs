@@ -9,6 +9,7 @@ use super::failure::reading;
 use super::files::saving;
 use super::matching::{Matching, Stored, cells_of};
 use super::{Archive, State, checksum, save};
+use crate::maps::map_of;
 use crate::tensor::serve;
 use crate::{Device, Module, Result, Tensor};
 
@@ -65,9 +66,7 @@ pub struct Unmatched {
 /// ```
 pub fn state_of(module: &(impl Module + ?Sized)) -> Result<State> {
     let cells = cells_of(module)?.into_iter();
-    Ok(cells
-        .map(|cell| (cell.names[0].clone(), Tensor::of(cell.newest().array().into())))
-        .collect())
+    Ok(map_of(cells.map(|cell| (cell.names[0].clone(), Tensor::of(cell.newest().array().into())))))
 }
 
 /// [`save`]s the [`state_of`] a module.

@@ -12,6 +12,7 @@ use super::entry::{Description, Encoding, Entry};
 use super::npz::MAX_RATIO;
 use super::safetensors::Entries;
 use super::source::Source;
+use crate::maps::map_of;
 use crate::{DType, Result};
 
 /// Tensors are read from `path` when they are asked for.
@@ -48,7 +49,7 @@ pub(super) fn parse(file: &Source, path: Option<&Path>) -> Result<Entries> {
         description.bytes()?;
         Ok(Entry { encoding: Encoding::Pickled(tensor), ..Entry::plain(description, 0..0) })
     };
-    Ok(tensors.into_iter().map(|(name, tensor)| (name, describe(tensor))).collect())
+    Ok(map_of(tensors.into_iter().map(|(name, tensor)| (name, describe(tensor)))))
 }
 
 /// A name that two tensors within `value` get, as in `{"a.b": x, "a": {"b": y}}`. The reader would keep either.

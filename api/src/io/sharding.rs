@@ -3,7 +3,6 @@
 //! Besides the target, a save removes only shards that the target's index lists, and of those none that
 //! is read-only, a link, or listed by another index too. It never writes over a shard.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::io::Write;
 use std::path::Path;
@@ -17,6 +16,7 @@ use super::failure::system;
 use super::journal::{Journal, is_removable};
 use super::safetensors::{Contents, MAX_HEADER, Metadata, check_values};
 use super::shards::{self, EXTENSION, index_of};
+use crate::maps::map_of;
 use crate::{Result, Tensor};
 
 type Shard<'a> = Vec<(&'a String, &'a Tensor)>;
@@ -43,7 +43,7 @@ fn split(state: &State, limit: u64) -> Vec<Shard<'_>> {
 /// An index that [`shards::parse_index`] will accept.
 fn index_text(shards: &[Shard], names: &[String]) -> Result<String> {
     let placed = shards.iter().zip(names);
-    let weight_map = BTreeMap::from_iter(
+    let weight_map = map_of(
         placed.flat_map(|(shard, name)| shard.iter().map(move |(tensor, _)| (*tensor, name))),
     );
     let total: u64 = shards.iter().flatten().map(|(_, tensor)| size(tensor)).sum();

@@ -3,6 +3,7 @@
 use cantus_runtime::{bail, ensure, error};
 
 use super::{Restore, State, Stateful, listing};
+use crate::maps::{map_of, try_map_of};
 use crate::{Device, Element, Result, Tensor};
 
 /// The name of a part's only tensor.
@@ -10,7 +11,7 @@ const VALUE: &str = "value";
 
 /// The state of a part that is one tensor.
 pub(crate) fn single(tensor: Tensor) -> Result<State> {
-    Ok(State::from([(VALUE.to_owned(), tensor)]))
+    Ok(map_of([(VALUE.to_owned(), tensor)]))
 }
 
 fn only(saved: &State) -> Result<&Tensor> {
@@ -106,13 +107,13 @@ impl Stateful for Tensor {
 /// It takes the saved names. A tensor goes to the device of the one that it replaces, or else the CPU.
 impl Stateful for State {
     fn state(&self) -> Result<State> {
-        Ok(self.iter().map(|(name, tensor)| (name.clone(), tensor.detach())).collect())
+        Ok(map_of(self.iter().map(|(name, tensor)| (name.clone(), tensor.detach()))))
     }
 
     fn prepare(&mut self, saved: &State) -> Result<Restore<'_>> {
         let moved =
             saved.iter().map(|(name, new)| Ok((name.clone(), beside(new, self.get(name))?)));
-        let state = moved.collect::<Result<_>>()?;
+        let state = try_map_of(moved)?;
         assign(self, state)
     }
 }

@@ -4,7 +4,7 @@ use cantus_autograd::{Primitive, Scope, Values, apply};
 use cantus_runtime::op::Linalg;
 use cantus_runtime::{Op, Shape, bail, ensure};
 
-use crate::tensor::{broadcast_shapes, several};
+use crate::tensor::{Valid, broadcast_shapes, first_tensors, several};
 use crate::{DType, Result, Tensor};
 
 /// An op on operands of one inexact dtype. `body` gets half types as `f32`, and its results round once.
@@ -15,17 +15,21 @@ pub fn on_matrices<const N: usize, const M: usize>(
     body: impl FnOnce([Tensor; N]) -> Result<[Tensor; M]>,
 ) -> [Tensor; M] {
     several(name, inputs, |inputs| {
-        let dtype = inputs[0].dtype();
-        ensure!(
-            dtype.is_inexact(),
-            DType,
-            "floating-point or complex numbers are needed, not {dtype}"
-        );
-        inputs.iter().try_for_each(|other| inputs[0].check_same_dtype(*other))?;
-        let results = Scope::without_autocast(|| body(inputs.map(|x| x.cast(dtype.widened()))))?;
-        let is_widened = |y: &Tensor| dtype.is_half() && matches!(y.dtype(), Ok(DType::F32));
-        Ok(results.map(|y| if is_widened(&y) { y.cast(dtype) } else { y }))
+        let (dtype, widened) = (inputs[0].dtype(), widened(inputs)?);
+        Ok(rounded(Scope::without_autocast(|| body(widened))?, dtype))
     })
+}
+
+fn widened<const N: usize>(inputs: [Valid<'_>; N]) -> Result<[Tensor; N]> {
+    let dtype = inputs[0].dtype();
+    ensure!(dtype.is_inexact(), DType, "floating-point or complex numbers are needed, not {dtype}");
+    inputs.iter().try_for_each(|other| inputs[0].check_same_dtype(*other))?;
+    Ok(inputs.map(|x| x.cast(dtype.widened())))
+}
+
+fn rounded<const M: usize>(results: [Tensor; M], dtype: DType) -> [Tensor; M] {
+    let is_widened = |y: &Tensor| dtype.is_half() && matches!(y.dtype(), Ok(DType::F32));
+    results.map(|y| if is_widened(&y) { y.cast(dtype) } else { y })
 }
 
 /// The same with one result.
@@ -99,8 +103,7 @@ pub fn is_vectors(a: &Tensor, b: &Tensor) -> Result<bool> {
 /// The outputs of a kernel, which no derivative follows.
 pub fn kernel<const N: usize>(routine: Linalg, inputs: &[Tensor]) -> Result<[Tensor; N]> {
     let inputs = inputs.iter().map(|x| x.detach().0).collect::<Result<Values>>()?;
-    let outputs = apply(Primitive::Op(Op::Linalg(routine)), inputs)?;
-    Ok(std::array::from_fn(|position| Tensor::of(outputs[position].clone())))
+    Ok(first_tensors(&apply(Primitive::Op(Op::Linalg(routine)), inputs)?))
 }
 
 /// `1 / (values[j] + sign * values[i])` at row `i` and column `j`, but zero on the diagonal.

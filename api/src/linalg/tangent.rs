@@ -9,11 +9,11 @@ use std::ops::{Add, Sub};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use cantus_autograd::{Custom, Flow, Outputs, Primitive, Value, Values, apply};
+use cantus_autograd::{Custom, Flow, Outputs, Primitive, Value, apply};
 use cantus_runtime::Call;
 
 use super::triangular::Triangular;
-use crate::tensor::Valid;
+use crate::tensor::{Valid, first_tensors, outputs_of, values_of};
 use crate::{DType, Result, Tensor};
 
 type Transpose = Box<dyn FnOnce(Tensor) -> Tensor>;
@@ -187,12 +187,7 @@ pub fn with_rule<const N: usize, const M: usize>(
         forward: Box::new(forward),
         rule: Box::new(rule),
     };
-    let inputs = inputs.iter().map(|x| x.0.clone()).collect::<Result<Values>>()?;
-    Ok(tensors(&apply(Primitive::Custom(Arc::new(op)), inputs)?))
-}
-
-fn tensors<const N: usize>(values: &[Value]) -> [Tensor; N] {
-    std::array::from_fn(|position| Tensor::of(values[position].clone()))
+    Ok(first_tensors(&apply(Primitive::Custom(Arc::new(op)), values_of(&inputs)?)?))
 }
 
 /// The cotangent of each step that the seeds reach.
@@ -222,7 +217,7 @@ impl<const N: usize, const M: usize> Custom for Ruled<N, M> {
     }
 
     fn forward(&self, inputs: &[Value]) -> Result<Outputs> {
-        self.call.serve(|| (self.forward)(tensors(inputs)))?.into_iter().map(|y| y.0).collect()
+        outputs_of(&mut self.call.serve(|| (self.forward)(first_tensors(inputs)))?.into_iter())
     }
 
     /// An output that the loss does not use is left out, since its rule may divide by a gap of zero.
@@ -239,8 +234,8 @@ impl<const N: usize, const M: usize> Custom for Ruled<N, M> {
                 let input = note(&tape, Vec::new());
                 if flow.wanted.has(at) { input } else { Tangent::Zero }
             });
-            let results = (self.rule)(tensors(inputs), tensors(outputs), tangents)?;
-            let seeds = results.into_iter().zip(tensors::<M>(cotangents)).enumerate();
+            let results = (self.rule)(first_tensors(inputs), first_tensors(outputs), tangents)?;
+            let seeds = results.into_iter().zip(first_tensors::<M>(cotangents)).enumerate();
             let seeds = seeds.filter(|(at, _)| flow.reached.has(*at)).map(|(_, seed)| seed);
             pull(&tape, seeds.collect())
                 .into_iter()
@@ -253,15 +248,15 @@ impl<const N: usize, const M: usize> Custom for Ruled<N, M> {
     fn jvp(&self, inputs: &[Value], outputs: &[Value], tangents: &[Value]) -> Result<Outputs> {
         self.call.serve(|| {
             let results = (self.rule)(
-                tensors(inputs),
-                tensors(outputs),
-                tensors(tangents).map(Tangent::Known),
+                first_tensors(inputs),
+                first_tensors(outputs),
+                first_tensors(tangents).map(Tangent::Known),
             )?;
             let value = |(result, output): (Tangent, &Value)| match result {
-                Tangent::Known(tangent) => tangent.0,
-                _ => Value::zeros(&output.spec()),
+                Tangent::Known(tangent) => tangent,
+                _ => Tensor(Value::zeros(&output.spec())),
             };
-            results.into_iter().zip(outputs).map(value).collect()
+            outputs_of(&mut results.into_iter().zip(outputs).map(value))
         })
     }
 }

@@ -8,6 +8,7 @@ use cantus_runtime::{Verdict, bail, ensure};
 
 use crate::io::saved::Saved;
 use crate::io::{Restore, State, Stateful};
+use crate::maps::map_of;
 use crate::param::{Change, UPDATES_AHEAD};
 use crate::tensor::{composed, serve};
 use crate::{DType, Device, Gradients, Param, Result, Tensor};
@@ -179,7 +180,7 @@ impl Stateful for LossScaler {
         if let Some(finite) = &self.finite {
             self.commit(&copies, finite)?;
         }
-        Ok(NAMES.map(str::to_owned).into_iter().zip(copies.iter().map(Param::stored)).collect())
+        Ok(map_of(NAMES.map(str::to_owned).into_iter().zip(copies.iter().map(Param::stored))))
     }
 
     fn prepare(&mut self, saved: &State) -> Result<Restore<'_>> {

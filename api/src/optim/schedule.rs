@@ -8,6 +8,7 @@ use super::Optimizer;
 use super::method::check_size;
 use crate::io::saved::Saved;
 use crate::io::{Restore, State, Stateful};
+use crate::maps::map_of;
 use crate::tensor::serve;
 use crate::{Result, Tensor};
 
@@ -151,7 +152,7 @@ impl Schedule {
 /// Its state is its position alone, so a resumed run may lengthen it.
 impl Stateful for Schedule {
     fn state(&self) -> Result<State> {
-        Ok(State::from([("position".into(), Tensor::from(self.position as i64))]))
+        Ok(map_of([("position".into(), Tensor::from(self.position as i64))]))
     }
 
     fn prepare(&mut self, saved: &State) -> Result<Restore<'_>> {

@@ -3,14 +3,15 @@
 //! Parameters are numbered in the order in which they were given, and replicas share a number. One
 //! that has had a gradient has `N.step` and its rule's tensors, such as `N.exp_avg`.
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry::{Occupied, Vacant};
-use std::collections::{BTreeMap, HashMap};
 
 use super::engine::Engine;
 use super::entry::Entry;
 use super::method::Method;
 use crate::io::saved::Saved;
 use crate::io::{Restore, State};
+use crate::maps::{map_of, try_map_of};
 use crate::{Param, Result, Tensor};
 
 /// A parameter's saved steps and tensors.
@@ -39,7 +40,7 @@ impl<R: Method> Engine<R> {
     pub fn state(&self) -> Result<State> {
         self.check_groups()?;
         let (cpu, sizes) = (crate::Device::cpu(0), self.group_sizes());
-        let mut state = State::from([
+        let mut state = map_of([
             ("kind".into(), Tensor::from_vec(R::NAME.as_bytes().to_vec(), R::NAME.len(), &cpu)),
             ("group_sizes".into(), Tensor::from_vec(sizes, self.groups.len(), &cpu)),
             ("lr".into(), Tensor::from(self.lr)),
@@ -114,7 +115,7 @@ fn restored(
                 let known = entries.get(first).map(|first: &Entry| first.states[name].stored());
                 Ok((name, param.buffer_beside(name, known.as_ref().unwrap_or(tensor))?))
             });
-            entry.states = cells.collect::<Result<BTreeMap<_, _>>>()?;
+            entry.states = try_map_of(cells)?;
             entry.counter = Some(match counters.entry((steps.to_bits(), device.clone())) {
                 Occupied(known) => known.get().clone(),
                 Vacant(unknown) => {

@@ -139,9 +139,14 @@ impl Tensor {
         shape: impl Ints,
         creation: impl Into<Creation>,
     ) -> Self {
+        Self::adopting(data, &shape.to_list(), &creation.into())
+    }
+
+    #[track_caller]
+    fn adopting<T: Element>(data: Vec<T>, shape: &[i64], creation: &Creation) -> Self {
         primitive("from_vec", [], |[]| {
-            let shape = infer(&shape.to_list(), data.len())?;
-            uploaded(data, &shape, &creation.into())
+            let shape = infer(shape, data.len())?;
+            uploaded(data, &shape, creation)
         })
     }
 
@@ -153,10 +158,12 @@ impl Tensor {
         number: impl Into<Scalar>,
         creation: impl Into<Creation>,
     ) -> Self {
-        let number = number.into();
-        primitive("full", [], |[]| {
-            filled(number, &creation.into().spec(&shape.to_list(), number.default_dtype())?)
-        })
+        Self::repeating(&shape.to_list(), number.into(), &creation.into())
+    }
+
+    #[track_caller]
+    fn repeating(shape: &[i64], number: Scalar, creation: &Creation) -> Self {
+        primitive("full", [], |[]| filled(number, &creation.spec(shape, number.default_dtype())?))
     }
 
     /// [`full`](Self::full), with this tensor's shape, dtype and device.

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use cantus_autograd::{Custom, Flow, Outputs, Primitive, Value, Values, apply};
+use cantus_autograd::{Custom, Flow, Outputs, Primitive, Value, apply};
 use cantus_runtime::op::{Code, Kernel};
 use cantus_runtime::{Op, bail, ensure};
 
@@ -146,8 +146,7 @@ pub(super) fn run<O: CustomOutput>(
     primitive: Result<Primitive>,
 ) -> O {
     let inputs: Vec<&Tensor> = inputs.iter().map(AsRef::as_ref).collect();
-    let values = inputs.iter().map(|input| input.0.clone());
-    match serve(name, &inputs, || apply(primitive?, values.collect::<Result<Values>>()?)) {
+    match serve(name, &inputs, || apply(primitive?, super::values_of(&inputs)?)) {
         Ok(outputs) => arranged(&outputs),
         Err(error) => O::from_fn(|_| Tensor::failed(error.clone())),
     }

@@ -115,8 +115,12 @@ impl Tensor {
     #[doc = example!(Tensor::cat(&[Tensor::from([1]), Tensor::from([2, 3])], 0) => [1, 2, 3])]
     #[track_caller]
     pub fn cat(tensors: &[impl AsRef<Self>], axis: impl Int) -> Self {
-        let tensors: Vec<&Self> = tensors.iter().map(AsRef::as_ref).collect();
-        Self(serve("cat", &tensors, || {
+        Self::joined(&Vec::from_iter(tensors.iter().map(AsRef::as_ref)), axis.to_i64())
+    }
+
+    #[track_caller]
+    fn joined(tensors: &[&Self], axis: i64) -> Self {
+        Self(serve("cat", tensors, || {
             let parts = tensors.iter().map(|tensor| tensor.valid()).collect::<Result<Vec<_>>>()?;
             let Some(&first) = parts.first() else {
                 bail!(Argument, "there are no tensors to join")

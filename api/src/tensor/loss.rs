@@ -12,7 +12,7 @@ use crate::args::keep;
 use crate::linalg::{Tangent, with_rule};
 use crate::options::{Bce, ClassLoss, Huber, KlDiv, Reduction, SmoothL1};
 use crate::parallel::class_mean;
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 pub(super) fn reduce(losses: Tensor, reduction: Reduction) -> Tensor {
     match reduction {
@@ -28,15 +28,20 @@ pub(super) fn reduce(losses: Tensor, reduction: Reduction) -> Tensor {
 /// A loss on each pair of elements. Unlike PyTorch, it refuses to broadcast: a `[n, 1]` output against
 /// `[n]` targets is almost always a mistake.
 fn paired(
-    [x, target]: [Valid<'_>; 2],
+    sides: [Valid<'_>; 2],
     reduction: Reduction,
     loss: impl FnOnce(&Tensor, &Tensor) -> Result<Tensor>,
 ) -> Result<Tensor> {
+    let (dtype, [x, target]) = widened_pair(sides)?;
+    Ok(reduce(loss(&x, &target)?, reduction).cast(precise(dtype)))
+}
+
+/// The dtype that they meet in, and both in the one that it is computed in.
+fn widened_pair([x, target]: [Valid<'_>; 2]) -> Result<(DType, [Tensor; 2])> {
     ensure!(x.shape() == target.shape(), Shape, "the target must have the input's shape");
     let dtype = x.dtype().promote(target.dtype());
     ensure!(dtype.is_float(), DType, "a floating-point tensor is needed, not {dtype}");
-    let [x, target] = [x, target].map(|side| side.cast(dtype.widened()));
-    Ok(reduce(loss(&x, &target)?, reduction).cast(precise(dtype)))
+    Ok((dtype, [x, target].map(|side| side.cast(dtype.widened()))))
 }
 
 /// Half the square of `gap` up to a size of `turn`, and linear beyond.

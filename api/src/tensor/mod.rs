@@ -41,6 +41,7 @@ mod sliding;
 mod sort;
 mod statistics;
 mod valid;
+mod values;
 
 use cantus_autograd::Value;
 use cantus_runtime::error;
@@ -54,6 +55,7 @@ pub(crate) use pointwise::{broadcast_shapes, expand, pointwise};
 pub(crate) use random::require;
 pub(crate) use rotary_tables::{Frequencies, forget_rotary_tables, rotary_waves};
 pub(crate) use valid::Valid;
+pub(crate) use values::{all_tensors, first_tensors, outputs_of, values_of};
 
 use crate::args::Int;
 use crate::{DType, Device, Error, Forward, Result};

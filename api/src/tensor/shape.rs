@@ -213,8 +213,13 @@ impl Tensor {
     #[doc = example!(Tensor::from([1, 2, 3]).split_vec(vec![1, 2], 0)?[1].clone() => [2, 3])]
     #[track_caller]
     pub fn split_vec(&self, lengths: impl Ints, axis: impl Int) -> Result<Vec<Self>> {
+        self.split_into(&lengths.to_list(), axis.to_i64())
+    }
+
+    #[track_caller]
+    fn split_into(&self, lengths: &[i64], axis: i64) -> Result<Vec<Self>> {
         op("split", [self], |[x]| {
-            let (lengths, axis) = (sizes_of(&lengths.to_list())?, x.axis(axis)?);
+            let (lengths, axis) = (sizes_of(lengths)?, x.axis(axis)?);
             let (own, total) =
                 (x.shape()[axis], lengths.iter().copied().fold(0, usize::saturating_add));
             ensure!(total == own, Shape, "lengths {lengths:?} do not add up to {own}");

@@ -48,6 +48,28 @@ impl Valid<'_> {
     }
 }
 
+fn mean(x: Valid<'_>, over: &Over) -> Result<Tensor> {
+    Ok(x.sum(keep(&over.axes[..])) / over.count)
+}
+
+fn norm(x: Valid<'_>, over: &Over, order: f64) -> Result<Tensor> {
+    let axes = &over.axes[..];
+    let defined = order >= 0.0 || over.count > 0;
+    ensure!(defined, Shape, "an empty axis has no norm of order {order}");
+    Ok(match order {
+        2.0 => {
+            // The squares are not stored if their handle is gone before the next op.
+            let total = squared_magnitude(&x)?.sum(axes);
+            guarded_power(&total, 0.5)
+        }
+        1.0 => x.abs().sum(axes),
+        0.0 => x.isnan().if_else(1, x.abs().sign()).sum(axes),
+        f64::INFINITY => x.abs().amax(axes),
+        f64::NEG_INFINITY => x.abs().amin(axes),
+        _ => guarded_power(&guarded_power(&x.abs(), order).sum(axes), order.recip()),
+    })
+}
+
 /// The variance and the mean of real values.
 fn var_mean(x: Valid<'_>, over: &Over, correction: f64) -> Result<[Tensor; 2]> {
     let (joined, axis) = over.as_one_axis(x)?;
@@ -71,9 +93,7 @@ impl Tensor {
     #[doc = example!([[1.0, 2.0], [3.0, 4.0]].mean(0) => [2.0, 3.0])]
     #[track_caller]
     pub fn mean(&self, axes: impl Axes) -> Self {
-        composed("mean", [self], |[x]| {
-            x.statistic(&axes.to_set(), |x, over| Ok(x.sum(keep(&over.axes[..])) / over.count))
-        })
+        composed("mean", [self], |[x]| x.statistic(&axes.to_set(), mean))
     }
 
     /// The mean of all elements: `mean(..)`.
@@ -145,25 +165,7 @@ impl Tensor {
     #[doc = example!([3.0, -4.0].norm_with(.., 1.0) => 7.0)]
     #[track_caller]
     pub fn norm_with(&self, axes: impl Axes, order: f64) -> Self {
-        composed("norm", [self], |[x]| {
-            x.statistic(&axes.to_set(), |x, over| {
-                let axes = &over.axes[..];
-                let defined = order >= 0.0 || over.count > 0;
-                ensure!(defined, Shape, "an empty axis has no norm of order {order}");
-                Ok(match order {
-                    2.0 => {
-                        // The squares are not stored if their handle is gone before the next op.
-                        let total = squared_magnitude(&x)?.sum(axes);
-                        guarded_power(&total, 0.5)
-                    }
-                    1.0 => x.abs().sum(axes),
-                    0.0 => x.isnan().if_else(1, x.abs().sign()).sum(axes),
-                    f64::INFINITY => x.abs().amax(axes),
-                    f64::NEG_INFINITY => x.abs().amin(axes),
-                    _ => guarded_power(&guarded_power(&x.abs(), order).sum(axes), order.recip()),
-                })
-            })
-        })
+        composed("norm", [self], |[x]| x.statistic(&axes.to_set(), |x, over| norm(x, over, order)))
     }
 
     /// `log(sum(exp(x)))`, without overflow.

@@ -35,6 +35,15 @@ thread_local! {
     static CURRENT: RefCell<Scope> = RefCell::default();
 }
 
+/// Makes this the thread's scope again when it is dropped.
+struct Restore(Scope);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        let _ = CURRENT.try_with(|current| std::mem::swap(&mut *current.borrow_mut(), &mut self.0));
+    }
+}
+
 impl Scope {
     /// The scope of the calling thread.
     pub fn current() -> Self {
@@ -64,11 +73,12 @@ impl Scope {
 
     /// Runs `body` under the current scope, but with no autocast.
     pub fn without_autocast<T>(body: impl FnOnce() -> T) -> T {
-        if Self::autocast().is_none() {
-            body()
-        } else {
-            Self::current().autocasting(None).set(body)
-        }
+        let _restore = Self::leave_autocast();
+        body()
+    }
+
+    fn leave_autocast() -> Option<Restore> {
+        Self::autocast().and_then(|_| Self::current().autocasting(None).enter())
     }
 
     /// The same, but as the code of `replica`.
@@ -114,15 +124,12 @@ impl Scope {
     }
 
     fn set<T>(self, body: impl FnOnce() -> T) -> T {
-        struct Restore(Scope);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                let _ = CURRENT
-                    .try_with(|current| std::mem::swap(&mut *current.borrow_mut(), &mut self.0));
-            }
-        }
-        let _restore = CURRENT.try_with(|current| Restore(current.replace(self)));
+        let _restore = self.enter();
         body()
+    }
+
+    fn enter(self) -> Option<Restore> {
+        CURRENT.try_with(|current| Restore(current.replace(self))).ok()
     }
 
     pub(crate) fn with_level(mut self, level: Level) -> Self {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use cantus_runtime::DType;
 use cantus_runtime::op::Reduction;
+use cantus_runtime::{DType, Element};
 
 use crate::number::{Number, larger, smaller, with_number};
 use crate::simd::{keep_shape, prefers_one_stream, prefetch, vectorized};
@@ -163,7 +163,7 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
 }
 
 #[inline(always)]
-unsafe fn along<T: Copy>(target: Ptr, rows: Rows, merge: impl Fn(T, T) -> T + Copy) {
+unsafe fn along<T: Element>(target: Ptr, rows: Rows, merge: impl Fn(T, T) -> T + Copy) {
     let bytes = rows.len * size_of::<T>();
     // A single row is likely to be a piece of a longer one.
     let step = if rows.count > 1 { rows.step } else { bytes as isize };
@@ -175,10 +175,19 @@ unsafe fn along<T: Copy>(target: Ptr, rows: Rows, merge: impl Fn(T, T) -> T + Co
             for (i, total) in unsafe { target.slice_mut(rows.count) }.iter_mut().enumerate() {
                 let row = rows.at.nth(i, rows.step);
                 let next = is_streamed.then(|| row.step(step));
-                // SAFETY: the caller's promise, and `fold` stays within the length.
-                *total = unsafe {
-                    let element = |i| *row.cast::<T>().add(i);
-                    fold(rows.len, element, |i| *row.cast::<[T; 8]>().add(i), next, merge)
+                // SAFETY: the caller's promise.
+                let values = unsafe { row.slice::<T>(rows.len) };
+                // Integers give the same in any order, so the compiler may choose it.
+                *total = if const {
+                    matches!(T::DTYPE, DType::F32 | DType::F64 | DType::C64 | DType::C128)
+                } {
+                    // SAFETY: `fold` stays within the length.
+                    unsafe {
+                        let element = |i| *values.get_unchecked(i);
+                        fold(rows.len, element, |i| *row.cast::<[T; 8]>().add(i), next, merge)
+                    }
+                } else {
+                    values[1..].iter().copied().fold(values[0], merge)
                 };
             }
         },

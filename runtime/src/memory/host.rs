@@ -69,15 +69,18 @@ impl Gate {
 /// A `Vec` outside every pool, in which `fill` puts `len` elements, or an error if the host lacks the room.
 pub fn host_vec<T>(len: usize, mut fill: impl FnMut(&mut Vec<T>) -> Result<()>) -> Result<Vec<T>> {
     let bytes = len.saturating_mul(size_of::<T>());
-    let mut attempt = || {
-        let filled = || {
-            let mut values = Vec::<T>::new();
-            values.try_reserve_exact(len).ok()?;
-            prefer_huge_pages(values.as_mut_ptr().cast(), bytes);
-            Some(fill(&mut values).map(|()| values))
-        };
-        GATE.admit(bytes, figures, filled).flatten()
-    };
+    let mut values = Vec::<T>::new();
+    with_room(bytes, &mut || {
+        values.try_reserve_exact(len).ok()?;
+        prefer_huge_pages(values.as_mut_ptr().cast(), bytes);
+        Some(fill(&mut values))
+    })?;
+    Ok(values)
+}
+
+/// Runs `fill` once the host has `bytes` for it. It gives `None` if the allocator refuses them.
+fn with_room(bytes: usize, fill: &mut dyn FnMut() -> Option<Result<()>>) -> Result<()> {
+    let mut attempt = || GATE.admit(bytes, figures, &mut *fill).flatten();
     let filled = attempt().or_else(|| {
         registry::release_caches();
         attempt()

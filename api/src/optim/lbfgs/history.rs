@@ -10,6 +10,7 @@ use super::NAME;
 use super::flat::{self, dot};
 use crate::io::State;
 use crate::io::saved::Saved;
+use crate::maps::map_of;
 use crate::optim::selection::gathered;
 use crate::{Param, Result, Tensor};
 
@@ -91,9 +92,9 @@ impl History {
     /// `unused` are the sizes to save if it is empty.
     pub fn state(&self, unused: Vec<i64>) -> State {
         let Some([step, gradient]) = self.last.clone() else {
-            return State::from([("sizes".into(), Tensor::from(unused))]);
+            return map_of([("sizes".into(), Tensor::from(unused))]);
         };
-        let mut state = State::from([
+        let mut state = map_of([
             ("sizes".into(), Tensor::from(&self.sizes)),
             ("last.step".into(), step),
             ("last.gradient".into(), gradient),

@@ -63,6 +63,10 @@ impl Walk {
 
     /// Over the axes that `chosen` accepts, of tensors that agree on their lengths.
     pub fn over(tensors: &[&Strided], chosen: impl Fn(usize) -> bool) -> Self {
+        Self::over_chosen(tensors, &chosen)
+    }
+
+    fn over_chosen(tensors: &[&Strided], chosen: &dyn Fn(usize) -> bool) -> Self {
         let axes = (0..tensors[0].shape.len()).filter(|&axis| chosen(axis));
         Self::new(tensors.len(), axes.map(|axis| Axis::of(tensors, axis)))
     }
