@@ -21,43 +21,60 @@ pub enum Instructions {
     Avx512,
 }
 
-static WIDEST: AtomicU8 = AtomicU8::new(Instructions::Avx512 as u8);
+/// The widest [`Instructions`] that the processor has and that are allowed. Hundreds of loops ask, so it is one load.
+static WIDEST: AtomicU8 = AtomicU8::new(UNKNOWN);
+const UNKNOWN: u8 = u8::MAX;
+
+fn detect() -> u8 {
+    let own = cfg_select! {
+        target_arch = "x86_64" => {
+            match pulp::x86::V3::is_available() && is_x86_feature_detected!("f16c") {
+                true if pulp::x86::V4::is_available() => Instructions::Avx512,
+                true => Instructions::Avx2,
+                false => Instructions::Portable,
+            }
+        }
+        _ => Instructions::Portable,
+    };
+    own as u8
+}
+
+#[cold]
+fn settle() -> u8 {
+    let own = detect();
+    WIDEST.fetch_min(own, Ordering::Relaxed).min(own)
+}
 
 /// Makes this crate's own loops ignore wider instructions, so that tests reach every copy.
 pub fn limit_instructions(widest: Instructions) {
-    WIDEST.store(widest as u8, Ordering::Relaxed);
+    WIDEST.store(detect().min(widest as u8), Ordering::Relaxed);
 }
 
-#[cfg(target_arch = "x86_64")]
+/// The widest that may be used. Most processors with AVX-512 also have a second cache of 1 MiB or more.
 #[inline(always)]
-fn is_allowed(instructions: Instructions) -> bool {
-    instructions as u8 <= WIDEST.load(Ordering::Relaxed)
+pub fn instructions() -> Instructions {
+    let known = WIDEST.load(Ordering::Relaxed);
+    match if known == UNKNOWN { settle() } else { known } {
+        0 => Instructions::Portable,
+        1 => Instructions::Avx2,
+        _ => Instructions::Avx512,
+    }
 }
 
 /// Proof that AVX2, FMA and F16C may be used.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub fn avx2() -> Option<pulp::x86::V3> {
-    let is_usable = is_allowed(Instructions::Avx2) && is_x86_feature_detected!("f16c");
-    pulp::x86::V3::try_new().filter(|_| is_usable)
+    // SAFETY: `detect` has found them.
+    (instructions() != Instructions::Portable).then(|| unsafe { pulp::x86::V3::new_unchecked() })
 }
 
 /// Proof that AVX-512 may be used.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 fn avx512() -> Option<pulp::x86::V4> {
-    pulp::x86::V4::try_new().filter(|_| is_allowed(Instructions::Avx512))
-}
-
-/// The widest that may be used. Most processors with AVX-512 also have a second cache of 1 MiB or more.
-pub fn instructions() -> Instructions {
-    #[cfg(target_arch = "x86_64")]
-    match (avx512(), avx2()) {
-        (Some(_), _) => return Instructions::Avx512,
-        (_, Some(_)) => return Instructions::Avx2,
-        _ => {}
-    }
-    Instructions::Portable
+    // SAFETY: `detect` has found it.
+    (instructions() == Instructions::Avx512).then(|| unsafe { pulp::x86::V4::new_unchecked() })
 }
 
 static IS_INTEL: LazyLock<AtomicBool> = LazyLock::new(|| {

@@ -10,7 +10,7 @@ use super::entry::{Entry, count_step};
 use super::formula::Lowered;
 use super::method::{Method, Settings, Stepping, check_size};
 use super::selection::gradient_of_each;
-use crate::param::{Receipt, UPDATES_AHEAD};
+use crate::param::{Change, Receipt, UPDATES_AHEAD};
 use crate::tensor::serve;
 use crate::{DType, Device, Gradients, Param, Result};
 
@@ -148,20 +148,30 @@ impl<R: Method> Engine<R> {
         let counts = count_step(&mut self.entries, &stepping)?;
         let mut changes = R::changes(self, &step)?;
         changes.extend(counts);
-        let commit = || Param::commit_and_file(changes, gradients.finite());
-        let receipt =
-            if gradients.spans_ranks { Ranks::commit_together(commit) } else { commit() }?;
-        let (mut written, digest) = (Vec::new(), gradients.digest_with(&step.rates));
-        for entry in self.entries.iter_mut().filter(|entry| stepping(entry)) {
-            entry.note_step(receipt.verdict());
-            match gradients.is_shared(entry.param.id()) {
-                true => entry.param.note_shared_step(digest),
-                false => written.push(&entry.param),
-            }
-        }
-        Param::note_write(written.into_iter());
-        Ok(receipt)
+        commit(&mut self.entries, &stepping, changes, gradients, &step.rates)
     }
+}
+
+/// Commits `changes`, and notes that on the entries that are `stepping`.
+fn commit(
+    entries: &mut [Entry],
+    stepping: &dyn Fn(&Entry) -> bool,
+    changes: Vec<Change>,
+    gradients: &Gradients,
+    rates: &[f64],
+) -> Result<Receipt> {
+    let commit = || Param::commit_and_file(changes, gradients.finite());
+    let receipt = if gradients.spans_ranks { Ranks::commit_together(commit) } else { commit() }?;
+    let (mut written, digest) = (Vec::new(), gradients.digest_with(rates));
+    for entry in entries.iter_mut().filter(|entry| stepping(entry)) {
+        entry.note_step(receipt.verdict());
+        match gradients.is_shared(entry.param.id()) {
+            true => entry.param.note_shared_step(digest),
+            false => written.push(&entry.param),
+        }
+    }
+    Param::note_write(written.into_iter());
+    Ok(receipt)
 }
 
 impl<R: Method> fmt::Debug for Engine<R> {

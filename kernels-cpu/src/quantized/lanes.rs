@@ -5,6 +5,7 @@
 use std::array::from_fn as each;
 
 use cantus_runtime::f16;
+use half::slice::HalfFloatSliceExt;
 
 use crate::strided::Ptr;
 
@@ -85,7 +86,11 @@ lanes! {
     fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats = each(|i| a[i] * b[i]);
     fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats = each(|i| a[i] * b[i] + c[i]);
     fn sum(x: Self::Floats) -> f32 = x.iter().sum();
-    fn f16s(at: Ptr) -> Self::Floats = each(|i| f16::from_bits(word(at.skip(2 * i))).to_f32());
+    fn f16s(at: Ptr) -> Self::Floats = {
+        let mut wide = [0.0; 8];
+        each::<_, 8, _>(|i| f16::from_bits(word(at.skip(2 * i)))).convert_to_f32_slice(&mut wide);
+        wide
+    };
     fn bf16s(at: Ptr) -> Self::Floats = each(|i| f32::from_bits(u32::from(word(at.skip(2 * i))) << 16));
     fn scale(at: Ptr) -> Self::Floats = [f16::from_bits(word(at)).to_f32(); 8];
     fn signed_bytes(at: Ptr) -> Self::Words = at.read::<[i8; GROUP]>().map(i16::from);

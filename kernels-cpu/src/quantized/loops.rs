@@ -132,8 +132,10 @@ unsafe fn compiled<V: Lanes, const FORMAT: usize>(blocks: Matrix, task: Task, si
                     );
                 }
             }
-            // A long block has enough other work to hide the latency of its sum.
-            Task::Dots { x, y } if single && x.rows == 1 && format.values() > 64 => {
+            // A long block has enough other work to hide the latency of its sum, and so do the portable loops.
+            Task::Dots { x, y }
+                if single && x.rows == 1 && (format.values() > 64 || !V::IS_NATIVE) =>
+            {
                 dots::<V, 1, 1>(format, blocks, x, y)
             }
             Task::Dots { x, y } if single && x.rows == 1 => dots::<V, 1, 4>(format, blocks, x, y),

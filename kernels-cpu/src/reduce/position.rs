@@ -6,9 +6,9 @@ use cantus_runtime::DType;
 use cantus_runtime::op::Reduction;
 
 use crate::number::{exceeds, larger, smaller, undercuts, with_number};
-use crate::parallel;
-use crate::strided::{Strided, split_off};
-use crate::walk::pieces;
+use crate::strided::{Ptr, Strided, split_off};
+use crate::walk::{Axis, pieces};
+use crate::{copy, parallel};
 
 /// The most lanes that are searched together, when they are closer than a lane's own elements.
 const ABREAST: usize = 128;
@@ -52,6 +52,7 @@ fn search<S: Copy + Default, T: Copy + Default>(
     let together = lanes.cols.len > 1
         && across.unsigned_abs() < down.unsigned_abs()
         && i32::try_from(along.len).is_ok();
+    let pack = copy::mover(size_of::<S>());
     parallel::split(lanes.len(), 2 * along.len, if together { 32 } else { 1 }, &|range| {
         let (mut leaders, mut places) = ([T::default(); ABREAST], [0; ABREAST]);
         let mut packed = [S::default(); ABREAST];
@@ -72,10 +73,8 @@ fn search<S: Copy + Default, T: Copy + Default>(
                             if across == size {
                                 first.slice(group.len())
                             } else {
-                                packed
-                                    .iter_mut()
-                                    .enumerate()
-                                    .for_each(|(lane, own)| *own = first.nth(lane, across).read());
+                                let cols = Axis { len: packed.len(), steps: [size, across] };
+                                pack(Ptr::new(packed.as_mut_ptr()), first, Axis::UNIT, cols);
                                 packed
                             }
                         };

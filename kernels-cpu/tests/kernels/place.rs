@@ -11,16 +11,18 @@ fn op(shape: &[usize], has_base: bool, write: Write, windows: Vec<View>) -> Op {
     Op::Place(Arc::new(Place { shape: shape.into(), has_base, write, windows }))
 }
 
-fn check(rng: &mut Rng, shape: &[usize], dtype: DType, write: Write) {
+/// The windows span the first `whole` axes.
+fn check(rng: &mut Rng, shape: &[usize], whole: usize, dtype: DType, write: Write) {
     let base = rng.flip().then(|| Sample::small(rng, shape, dtype));
     let zeros = vec![Scalar::Int(0); shape.iter().product()];
     let mut expected = base.as_ref().map_or(zeros, |base| base.values.clone());
     let (mut inputs, mut windows) =
         (Vec::from_iter(base.clone().map(|base| base.array)), Vec::new());
-    let (axis, cover) = (rng.below(shape.len()), rng.flip());
+    let (axis, cover) = (whole + rng.below(shape.len() - whole), rng.flip());
     let cut = rng.below(shape[axis] + 1);
     for half in [Span::run(0, cut), Span::run(cut, shape[axis] - cut)] {
         let span = |(i, &len): (usize, &usize)| match rng.below(3) {
+            _ if i < whole => Span::run(0, len),
             _ if i == axis && write == Write::Set => half,
             0 => Span::reversed(len),
             1 if !cover => Span { start: len / 2, len: (len - len / 2).div_ceil(2), step: 2 },
@@ -52,10 +54,20 @@ fn sets_and_adds_slices() {
         for dtype in dtypes(|_| true) {
             for _ in 0..20 {
                 let shape = rng.shape(1);
-                check(rng, &shape, dtype, write);
+                check(rng, &shape, 0, dtype, write);
             }
         }
-        (0..6).for_each(|_| check(rng, &[410, 390], DType::F32, write));
+        (0..6).for_each(|_| check(rng, &[410, 390], 0, DType::F32, write));
+    }
+}
+
+#[test]
+fn threads_share_the_axes_that_all_windows_span() {
+    let rng = &mut Rng(5);
+    for write in [Write::Set, Write::Add] {
+        for (shape, whole) in [([4, 9, 50, 51], 1), ([3, 41, 30, 29], 2), ([1, 6, 2, 9000], 3)] {
+            (0..2).for_each(|_| check(rng, &shape, whole, DType::F32, write));
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Writing by index.
 
 use cantus_runtime::op::Write;
-use cantus_runtime::{Array, DType, ErrorKind, Op, Scalar};
+use cantus_runtime::{Array, DType, ErrorKind, Op, Scalar, View};
 
 use crate::gather::{random_index, targets};
 use crate::sample::*;
@@ -43,6 +43,25 @@ fn scatters_in_the_order_of_the_index() {
             if write == Write::Max { DType::I64 } else { DType::I32 },
             write,
         );
+    }
+}
+
+#[test]
+fn threads_share_the_rows_of_a_table() {
+    let (rng, [rows, cols], count) = (&mut Rng(7), [301, 130], 500);
+    let [base, source] = [rows, count].map(|len| Sample::small(rng, &[len, cols], DType::F32));
+    let chosen = Vec::from_iter((0..count).map(|_| rng.below(rows)));
+    let list = Vec::from_iter(chosen.iter().map(|&row| row as i64));
+    let index = Array::from_vec(list, &[count, 1], device()).unwrap();
+    let index = index.view(&View::Broadcast([count, cols][..].into())).unwrap();
+    for write in [Write::Set, Write::Add] {
+        let mut expected = base.values.clone();
+        for (at, &value) in source.values.iter().enumerate() {
+            let own = &mut expected[chosen[at / cols] * cols + at % cols];
+            *own = if write == Write::Set { value } else { add(*own, value) };
+        }
+        let found = submit(Op::Scatter(write, 0), &[&base.array, &index, &source.array]);
+        assert_equal(&found, &expected, write);
     }
 }
 
