@@ -210,7 +210,7 @@ unsafe fn transpose<T: Copy>(mut to: Ptr, mut from: Ptr, mut rows: Axis<2>, cols
         rows.steps = rows.steps.map(|step| -step);
     }
     for band in pieces(0..rows.len, 4 * SQUARE) {
-        for across in pieces(0..cols.len, if band.len() <= SQUARE { cols.len } else { SQUARE }) {
+        for across in pieces(0..cols.len, if band.len() < SQUARE { cols.len } else { SQUARE }) {
             let [t, f] = cols.advance(rows.advance([0; 2], band.start), across.start);
             let (to, from) = (to.step(t), from.step(f));
             let (rows, cols) = (rows.with_len(band.len()), cols.with_len(across.len()));
@@ -239,26 +239,39 @@ unsafe fn transpose<T: Copy>(mut to: Ptr, mut from: Ptr, mut rows: Axis<2>, cols
 #[target_feature(enable = "avx")]
 unsafe fn transpose_words(to: Ptr, from: Ptr, rows: Axis<2>, cols: Axis<2>) {
     use std::arch::x86_64::*;
+    const NEAR: usize = 256;
     let starts =
         |len: usize, side: usize| (0..len.div_ceil(side)).map(move |i| (side * i).min(len - side));
-    for row in starts(rows.len, 4) {
+    let square = |row: usize, col: usize| {
+        let from = from.skip(4 * row).nth(col, cols.steps[1]);
+        let to = to.skip(4 * col).nth(row, rows.steps[0]);
+        let (from, to) =
+            (|j| from.nth(j, cols.steps[1]).cast(), |i| to.nth(i, rows.steps[0]).cast());
+        // SAFETY: these four rows of eight columns are in both rectangles.
+        unsafe {
+            let a = _mm256_loadu2_m128(from(4), from(0));
+            let b = _mm256_loadu2_m128(from(5), from(1));
+            let c = _mm256_loadu2_m128(from(6), from(2));
+            let d = _mm256_loadu2_m128(from(7), from(3));
+            let (ab, cd) = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
+            _mm256_storeu_ps(to(0), _mm256_shuffle_ps::<0x44>(ab, cd));
+            _mm256_storeu_ps(to(1), _mm256_shuffle_ps::<0xEE>(ab, cd));
+            let (ab, cd) = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
+            _mm256_storeu_ps(to(2), _mm256_shuffle_ps::<0x44>(ab, cd));
+            _mm256_storeu_ps(to(3), _mm256_shuffle_ps::<0xEE>(ab, cd));
+        }
+    };
+    // The side whose rows lie far apart finishes each cache line at once, since its lines evict each other.
+    if rows.steps[0].unsigned_abs() <= NEAR {
         for col in starts(cols.len, 8) {
-            let from = from.skip(4 * row).nth(col, cols.steps[1]);
-            let to = to.skip(4 * col).nth(row, rows.steps[0]);
-            let (from, to) =
-                (|j| from.nth(j, cols.steps[1]).cast(), |i| to.nth(i, rows.steps[0]).cast());
-            // SAFETY: these four rows of eight columns are in both rectangles.
-            unsafe {
-                let a = _mm256_loadu2_m128(from(4), from(0));
-                let b = _mm256_loadu2_m128(from(5), from(1));
-                let c = _mm256_loadu2_m128(from(6), from(2));
-                let d = _mm256_loadu2_m128(from(7), from(3));
-                let (ab, cd) = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
-                _mm256_storeu_ps(to(0), _mm256_shuffle_ps::<0x44>(ab, cd));
-                _mm256_storeu_ps(to(1), _mm256_shuffle_ps::<0xEE>(ab, cd));
-                let (ab, cd) = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
-                _mm256_storeu_ps(to(2), _mm256_shuffle_ps::<0x44>(ab, cd));
-                _mm256_storeu_ps(to(3), _mm256_shuffle_ps::<0xEE>(ab, cd));
+            for row in starts(rows.len, 4) {
+                square(row, col);
+            }
+        }
+    } else {
+        for row in starts(rows.len, 4) {
+            for col in starts(cols.len, 8) {
+                square(row, col);
             }
         }
     }

@@ -108,6 +108,16 @@ fn cross_entropy(x: &Tensor, labels: &Tensor, ignored: i64, smoothing: f64) -> R
     composite(op, &[x, labels], definition, None).map(|[losses]| losses)
 }
 
+/// The loss of each row of log-probabilities that no derivative follows, and how many labels count. For the usual
+/// batch, each op of the definition takes longer to queue than to run.
+fn constant_nll(log_p: &Tensor, labels: &Tensor, ignored: i64) -> Result<[Tensor; 2]> {
+    let definition = defined(move |inputs| {
+        let (axis, counted) = (inputs[0].rank()? - 1, inputs[1].ne(ignored));
+        Ok([label_losses(&inputs[0], axis, &inputs[1], &counted, 0.0)?, counted.sum(-1)])
+    });
+    composite(Composite::NllLoss { ignored }, &[log_p, labels], definition, None)
+}
+
 /// The loss of logits, or else of log-probabilities.
 fn class_loss(
     x: Valid<'_>,
@@ -155,17 +165,22 @@ fn class_loss(
     );
     let labels = target.to_positions()?;
     let counted = LazyCell::new(|| labels.ne(options.ignore_index));
-    let losses = if are_logits && weight.is_none() {
-        cross_entropy(&x.movedim(axis, -1), &labels, options.ignore_index, smoothing)?
+    let is_constant_table =
+        || x.rank() == 2 && !x.is_differentiated() && x.value().storage().layout().is_contiguous();
+    let (losses, count) = if are_logits && weight.is_none() {
+        (cross_entropy(&x.movedim(axis, -1), &labels, options.ignore_index, smoothing)?, None)
+    } else if weight.is_none() && smoothing == 0.0 && is_constant_table() {
+        let [losses, count] = constant_nll(&weighted_log_p(), &labels, options.ignore_index)?;
+        (losses, Some(count))
     } else {
-        label_losses(&weighted_log_p(), axis, &labels, &counted, smoothing)?
+        (label_losses(&weighted_log_p(), axis, &labels, &counted, smoothing)?, None)
     };
     if options.reduction != Reduction::Mean {
         return Ok(reduce(losses, options.reduction));
     }
     let total_weight = match &weight {
         Some(weight) => counted.if_else(weight.at(counted.if_else(&labels, 0)), 0).sum_all(),
-        None => counted.sum_all(),
+        None => count.unwrap_or_else(|| counted.sum_all()),
     };
     class_mean(&losses.sum_all(), &total_weight, target)
 }

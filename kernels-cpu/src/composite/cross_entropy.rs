@@ -9,6 +9,37 @@ use crate::parallel;
 use crate::simd::widest;
 use crate::strided::Strided;
 
+#[inline(always)]
+fn labelled<T: Copy>(row: &[T], label: i64) -> Result<T> {
+    match usize::try_from(label).ok().and_then(|label| row.get(label)) {
+        Some(&chosen) => Ok(chosen),
+        None => bail!(Index, "label {label} is out of range for {} classes", row.len()),
+    }
+}
+
+/// The same loss of log-probabilities, which takes one element of each row.
+pub fn nll<T: Real>(ignored: i64, inputs: &[Strided], outputs: &[Strided]) -> Result<()> {
+    let (x, labels) = (Rows::<T>::of(inputs[0]), Rows::<i64>::of(inputs[1]));
+    let (losses, counts) = (Rows::<T>::sized(outputs[0], 1), Rows::<i64>::sized(outputs[1], 1));
+    for batch in 0..labels.count {
+        // SAFETY: inputs are only read, and the outputs are this kernel's.
+        let (labels, count) = unsafe { (labels.get(batch), counts.get_mut(batch)) };
+        count[0] = labels.iter().map(|&label| i64::from(label != ignored)).sum();
+        parallel::try_split(labels.len(), COST, 64, &|examples| {
+            for (&label, row) in
+                labels[examples.clone()].iter().zip(batch * labels.len() + examples.start..)
+            {
+                // SAFETY: ranges of rows are disjoint.
+                let (x, loss) = unsafe { (x.get(row), losses.get_mut(row)) };
+                loss[0] =
+                    if label == ignored { T::ZERO } else { T::of(-labelled(x, label)?.into()) };
+            }
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
 pub fn forward<T: Real>(
     ignored: i64,
     smoothing: f64,
@@ -34,10 +65,7 @@ pub fn forward<T: Real>(
                         stats.fill(T::ZERO);
                         continue;
                     }
-                    let Some(&chosen) = usize::try_from(label).ok().and_then(|label| x.get(label))
-                    else {
-                        bail!(Index, "label {label} is out of range for {} classes", x.len())
-                    };
+                    let chosen = labelled(x, label)?;
                     let [peak, log_total] = statistics.of(row);
                     stats.copy_from_slice(&[peak, log_total]);
                     let surprise = |x: T| log_total - (x - peak);

@@ -70,6 +70,7 @@ fn typed<T: Real>(
         (Composite::CrossEntropy { ignored, smoothing }, Backward) => {
             cross_entropy::backward::<T>(ignored, smoothing, inputs, outputs[0]);
         }
+        (Composite::NllLoss { ignored }, _) => cross_entropy::nll::<T>(ignored, inputs, outputs)?,
         (Composite::Ctc, Forward) => ctc::forward::<T>(inputs, outputs, scratch)?,
         (Composite::Ctc, Backward) => ctc::backward::<T>(inputs, outputs[0], scratch)?,
         (Composite::VarMean { divisor }, Forward) => {

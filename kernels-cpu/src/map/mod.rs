@@ -192,6 +192,7 @@ fn with_interpreter(
         outputs,
         tile,
         run: readers.iter().filter_map(TileReader::run).min(),
+        panel: readers.iter().find_map(TileReader::panel),
         bytes,
     })
 }
@@ -231,6 +232,8 @@ struct Interpreter<'a> {
     tile: usize,
     /// The shortest of the readers' runs, which no tile may leave. The others are multiples of it.
     run: Option<usize>,
+    /// The elements that are transposed at once, if any input is.
+    panel: Option<usize>,
     /// The workspace that the registers and the readers' buffers take.
     bytes: usize,
 }
@@ -238,8 +241,7 @@ struct Interpreter<'a> {
 impl Interpreter<'_> {
     /// Calls `body` on chunks that cover the outputs.
     fn split(&self, body: &(dyn Fn(Range<usize>) -> Result<()> + Sync)) -> Result<()> {
-        let align =
-            if self.readers.iter().any(TileReader::is_transposed) { PANEL } else { self.tile };
+        let align = self.panel.unwrap_or(self.tile);
         parallel::try_split(self.outputs[0].len(), self.plan.cost.max(1), align, body)
     }
 
@@ -272,7 +274,7 @@ impl Interpreter<'_> {
                 Location::Input(_) => {}
             }
         }
-        for panel in pieces(range.clone(), PANEL) {
+        for panel in pieces(range.clone(), self.panel.unwrap_or(PANEL)) {
             for reader in readers {
                 // SAFETY: the caller's promise.
                 unsafe {

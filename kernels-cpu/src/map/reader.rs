@@ -6,7 +6,7 @@ use crate::copy::{self, SQUARE, crosses_lines};
 use crate::strided::{Ptr, Strided, axes_of};
 use crate::walk::{Axis, Walk};
 
-/// The elements that are transposed at once: enough rows to use whole cache lines, within the L2 cache.
+/// The most elements that are transposed at once: enough rows to use whole cache lines, within the L2 cache.
 pub const PANEL: usize = 1 << 16;
 
 /// Tiles that end with each shorter run of an input would cost more than copying that input does.
@@ -53,7 +53,7 @@ impl TileReader {
     ) -> Self {
         let (walk, size) = (Walk::new(axes_of([tensor])), tensor.size());
         let ([row_step], [col_step], len) = (walk.rows.steps, walk.cols.steps, tensor.len());
-        let panels = earlier.iter().filter(|reader| reader.is_transposed()).count();
+        let panels = earlier.iter().filter(|reader| reader.access == Access::Transposed).count();
         let (access, room) = match walk.cols.len {
             _ if walk.is_flat() && col_step == size as isize => (Access::Dense, 0),
             _ if is_stepwise => (Access::Stepwise, 0),
@@ -75,8 +75,14 @@ impl TileReader {
         Self { input, at: tensor.at, size, walk, access, buffer }
     }
 
-    pub fn is_transposed(&self) -> bool {
-        self.access == Access::Transposed
+    /// The panel that suits it, if it is transposed: whole rows, since a part of one is read an element at a time, and
+    /// enough of them for whole cache lines. More would only push the other operands out of the cache.
+    pub fn panel(&self) -> Option<usize> {
+        let row = self.walk.cols.len;
+        let unit = || [SQUARE * row, 4 * row, 1].into_iter().find(|&unit| unit <= PANEL);
+        (self.access == Access::Transposed)
+            .then(unit)?
+            .map(|unit| unit.max(PANEL / 4 / unit * unit))
     }
 
     /// The length of its runs, if tiles that stay within those need no copy of it.

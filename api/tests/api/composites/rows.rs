@@ -95,6 +95,35 @@ fn cross_entropy_with_ignored_labels_and_smoothing() {
 }
 
 #[test]
+fn nll_loss_has_the_same_bits_with_and_without_a_gradient() {
+    for [rows, classes] in [[1, 4], [7, 5], [20_000, 6]] {
+        let labels =
+            Tensor::randint(rows, 0..classes as i64, (&Device::cpu(0), &Generator::new(2)));
+        for (dtype, _) in super::TOLERANCES {
+            let x = random(&[rows, classes], 1).cast(dtype);
+            for reduction in [Reduction::None, Reduction::Sum, Reduction::Mean] {
+                let options = ClassLoss::new().ignore_index(3).reduction(reduction);
+                let loss = |x: &Tensor| x.nll_loss_with(&labels, options.clone());
+                super::assert_near(&loss(&x), &loss(&x.clone().requires_grad()), 0.0, "nll_loss");
+            }
+        }
+    }
+}
+
+#[test]
+fn nll_loss_counts_each_batch_of_vmap_apart_and_names_a_bad_label() -> Result<()> {
+    let x = Tensor::from([[[-1f32, -2.], [-3., -4.]], [[-5., -6.], [-7., -8.]]]);
+    let labels = Tensor::from([[1, 0], [-100, 1]]);
+    let losses = vmap(&(x.clone(), labels), |(x, labels)| x.nll_loss(labels))?;
+    assert_eq!(losses.to_vec::<f32>()?, [2.5, 8.0]);
+    for bad in [2, -1] {
+        let error = x.at(0).nll_loss(&Tensor::from([0, bad])).wait().unwrap_err();
+        assert!(error.to_string().contains(&format!("label {bad} is out of range")), "{error}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_softmax_over_many_elements_sums_to_one() {
     let y = Tensor::zeros(1 << 25, &own_device()).softmax(0);
     assert_eq!(y.at(0).item::<f32>().unwrap(), 2f32.powi(-25));

@@ -82,14 +82,12 @@ impl<T: Real, const D: usize, const K: usize> Cells<T, D, K> {
     /// The gradients of the coordinates, from each corner's dot product with that of the result.
     #[inline(always)]
     pub fn gradients(&self, dots: &[[T; BLOCK]; K], dgrid: &mut [[T; D]]) {
-        // Unrolled, these loops are slow to compile and no faster.
-        let [axes, corners] = std::hint::black_box([D, K]);
-        for d in 0..axes {
+        for d in 0..D {
             let mut totals = [T::ZERO; BLOCK];
-            for k in (0..corners).filter(|k| k >> d & 1 == 0) {
+            for k in (0..K).filter(|k| k >> d & 1 == 0) {
                 let mut terms: [T; BLOCK] = dots[k | 1 << d];
                 terms.iter_mut().zip(&dots[k]).for_each(|(term, &earlier)| *term = *term - earlier);
-                for other in (0..axes).filter(|&other| other != d) {
+                for other in (0..D).filter(|&other| other != d) {
                     let is_later = k >> other & 1 == 1;
                     for (term, &share) in terms.iter_mut().zip(&self.shares[other]) {
                         *term = *term * if is_later { share } else { T::ONE - share };

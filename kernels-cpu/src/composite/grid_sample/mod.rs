@@ -56,12 +56,12 @@ struct Sampler {
     channels: usize,
 }
 
-/// Evaluates `$body` with `$channels` as a constant, if it is that of usual pictures, which have two dimensions.
+/// Evaluates `$body` with `$channels` as a constant, if it is that of usual pictures.
 macro_rules! with_channels {
     ($count:expr, |$channels:ident| $body:expr) => {
         match $count {
-            1 if const { D == 2 } => with_channels!(@with $channels = 1, $body),
-            3 if const { D == 2 } => with_channels!(@with $channels = 3, $body),
+            1 => with_channels!(@with $channels = 1, $body),
+            3 => with_channels!(@with $channels = 3, $body),
             other => with_channels!(@with $channels = other, $body),
         }
     };

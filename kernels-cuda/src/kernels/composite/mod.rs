@@ -41,7 +41,13 @@ pub fn has_kernel(op: &Composite, direction: Direction, inputs: &[Array], fusion
             len * x.dtype().size() < LONG_ROW || x.layout().len() > FEW_ROWS * len
         }
         (Fusion::None, Composite::Recurrent { .. }, _) => inputs[0].shape().len() == 3,
-        (Fusion::None, Composite::GridSample { .. } | Composite::ScatterProduct { .. }, _) => false,
+        (
+            Fusion::None,
+            Composite::GridSample { .. }
+            | Composite::NllLoss { .. }
+            | Composite::ScatterProduct { .. },
+            _,
+        ) => false,
         (Fusion::None, ..)
         | (Fusion::Prologue(0), Composite::Softmax { .. } | Composite::Norm { .. }, Forward)
         | (Fusion::Prologue(5), Composite::ChannelNorm { .. }, Backward)
@@ -97,7 +103,9 @@ pub fn run(
         Composite::Rotary { adjacent } => {
             rotary::run(launcher, adjacent, direction, inputs, &outputs[0])
         }
-        Composite::GridSample { .. } | Composite::ScatterProduct { .. } => {
+        Composite::GridSample { .. }
+        | Composite::NllLoss { .. }
+        | Composite::ScatterProduct { .. } => {
             unreachable!("it runs as its definition")
         }
         Composite::Attention { scale, causal, masks, dropout } => {

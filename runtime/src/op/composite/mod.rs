@@ -50,6 +50,14 @@ pub enum Composite {
         /// From zero to one.
         smoothing: f64,
     },
+    /// The loss `y = -row[label]` of each row of wide log-probabilities, and how many labels are not ignored.
+    ///
+    /// Forward `[x, labels] → [y, count]`, for `x` of `[examples, classes]`, which is a constant. The labels are as in
+    /// `CrossEntropy`, and `count` is an `i64`.
+    NllLoss {
+        /// The label whose rows have a loss of zero.
+        ignored: i64,
+    },
     /// Connectionist temporal classification: `y = -log Σ exp(Σₜ x[t, sₜ])`, over the paths `s` that start in one
     /// of the first two states, end in one of the last two, and move on by none, one or two at each step.
     ///
@@ -265,6 +273,9 @@ impl Composite {
             Self::Norm { centred: false, .. } => rows("fused rms_norm", 1, 1, Saves::Inputs),
             Self::CrossEntropy { .. } => {
                 Schema { constants: 1, ..rows("fused cross_entropy", 1, 1, Saves::Inputs) }
+            }
+            Self::NllLoss { .. } => {
+                Schema { constants: 2, ..rows("fused nll_loss", 2, 0, Saves::Inputs) }
             }
             Self::Ctc => Schema { constants: 2, ..rows("fused ctc", 1, 1, Saves::Both) },
             Self::VarMean { .. } => rows("fused var_mean", 2, 0, Saves::Both),

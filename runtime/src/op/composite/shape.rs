@@ -40,6 +40,8 @@ impl Composite {
             (Self::CrossEntropy { smoothing, .. }, &[labels]) => ((0.0..=1.0).contains(&smoothing)
                 && labels == (rows, DType::I64))
                 .then_some(smallvec![dense(rows, wide)?, pairs()?]),
+            (Self::NllLoss { .. }, &[labels]) => (dtype == wide && labels == (rows, DType::I64))
+                .then_some(smallvec![dense(rows, wide)?, dense(rows.split_last()?.1, DType::I64)?]),
             (Self::Ctc, &[skips, lengths]) => {
                 let (_, sequences) = rows.split_last()?;
                 let fits = dtype == wide
