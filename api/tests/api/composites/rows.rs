@@ -114,7 +114,7 @@ fn nll_loss_has_the_same_bits_with_and_without_a_gradient() {
 fn nll_loss_counts_each_batch_of_vmap_apart_and_names_a_bad_label() -> Result<()> {
     let x = Tensor::from([[[-1f32, -2.], [-3., -4.]], [[-5., -6.], [-7., -8.]]]);
     let labels = Tensor::from([[1, 0], [-100, 1]]);
-    let losses = vmap(&(x.clone(), labels), |(x, labels)| x.nll_loss(labels))?;
+    let losses = vmap_at(&(x.clone(), labels), |(x, labels)| x.nll_loss(labels))?;
     assert_eq!(losses.to_vec::<f32>()?, [2.5, 8.0]);
     for bad in [2, -1] {
         let error = x.at(0).nll_loss(&Tensor::from([0, bad])).wait().unwrap_err();
