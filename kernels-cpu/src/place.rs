@@ -53,7 +53,8 @@ fn write_all(place: &Place, inputs: &[Strided], output: Strided) -> Result<()> {
         None => write_share(&|x| x.owned()),
         Some(axis) => {
             let len = output.shape[axis];
-            let each = (placed + if covered { 0 } else { output.len() }) / len;
+            let is_begun = covered || base.first().is_some_and(|base| base.at == output.at);
+            let each = ((placed + if is_begun { 0 } else { output.len() }) / len).max(1);
             let align = (PER_WINDOW * (parts.len() + 1)).div_ceil(each);
             parallel::split(len, each * output.size().div_ceil(4), align, &|range| {
                 write_share(&|x| x.narrowed(axis, range.clone()));

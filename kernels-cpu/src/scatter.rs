@@ -71,7 +71,7 @@ fn scatter(write: Write, axis: usize, [base, index, source]: [Strided; 3], outpu
         // Narrow shares would only shorten the runs, or read the index more often.
         align = align.max(whole.len.div_ceil(2 * threads));
     }
-    let begun = if in_stretches { output.len() } else { 0 };
+    let begun = if in_stretches && base.at != output.at { output.len() } else { 0 };
     let (jump, write_run, write_each) =
         (output.step(axis), place::writer(write, output.dtype), each_writer(write, output.dtype));
     parallel::split(whole.len, (2 * index.len() + begun) / whole.len, align, &|range| {

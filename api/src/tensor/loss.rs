@@ -165,8 +165,14 @@ fn class_loss(
     );
     let labels = target.to_positions()?;
     let counted = LazyCell::new(|| labels.ne(options.ignore_index));
-    let is_constant_table =
-        || x.rank() == 2 && !x.is_differentiated() && x.value().storage().layout().is_contiguous();
+    // The kernel would need a copy of `x` for each batch of labels under `vmap`.
+    let is_constant_table = || {
+        let [table, labels] = [x, target].map(|own| own.value().storage().layout().clone());
+        x.rank() == 2
+            && labels.shape().len() == 1
+            && table.is_contiguous()
+            && !x.is_differentiated()
+    };
     let (losses, count) = if are_logits && weight.is_none() {
         (cross_entropy(&x.movedim(axis, -1), &labels, options.ignore_index, smoothing)?, None)
     } else if weight.is_none() && smoothing == 0.0 && is_constant_table() {

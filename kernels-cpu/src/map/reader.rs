@@ -75,14 +75,13 @@ impl TileReader {
         Self { input, at: tensor.at, size, walk, access, buffer }
     }
 
-    /// The panel that suits it, if it is transposed: whole rows, since a part of one is read an element at a time, and
+    /// The panel that suits it, if it is transposed: whole rows where they fit, since a part of one is read an element at a time, and
     /// enough of them for whole cache lines. More would only push the other operands out of the cache.
     pub fn panel(&self) -> Option<usize> {
         let row = self.walk.cols.len;
-        let unit = || [SQUARE * row, 4 * row, 1].into_iter().find(|&unit| unit <= PANEL);
-        (self.access == Access::Transposed)
-            .then(unit)?
-            .map(|unit| unit.max(PANEL / 4 / unit * unit))
+        let mut units = [SQUARE, 4, 2].map(|rows| rows * row).into_iter();
+        let unit = units.find(|&unit| unit <= PANEL).unwrap_or(PANEL);
+        (self.access == Access::Transposed).then(|| unit.max(PANEL / 4 / unit * unit))
     }
 
     /// The length of its runs, if tiles that stay within those need no copy of it.

@@ -17,8 +17,10 @@ pub trait Lanes {
     type Floats: Copy;
     /// The lanes of `Floats`.
     const LANES: usize = size_of::<Self::Floats>() / size_of::<f32>();
-    /// Whether the vectors are the processor's, and not arrays, which have the alignment of an element.
-    const IS_NATIVE: bool = align_of::<Self::Floats>() > align_of::<f32>();
+    /// Whether longer loops repay their time in the compiler. On x86 few processors take the portable ones, whose
+    /// arrays have the alignment of an element.
+    const UNROLLS: bool =
+        !cfg!(target_arch = "x86_64") || align_of::<Self::Floats>() > align_of::<f32>();
 
     unsafe fn splat(x: f32) -> Self::Floats;
     unsafe fn load(at: Ptr) -> Self::Floats;

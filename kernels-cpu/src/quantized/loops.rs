@@ -132,9 +132,9 @@ unsafe fn compiled<V: Lanes, const FORMAT: usize>(blocks: Matrix, task: Task, si
                     );
                 }
             }
-            // A long block has enough other work to hide the latency of its sum, and so do the portable loops.
+            // A long block has enough other work to hide the latency of its sum.
             Task::Dots { x, y }
-                if single && x.rows == 1 && (format.values() > 64 || !V::IS_NATIVE) =>
+                if single && x.rows == 1 && (format.values() > 64 || !V::UNROLLS) =>
             {
                 dots::<V, 1, 1>(format, blocks, x, y)
             }

@@ -15,10 +15,10 @@ macro_rules! unrolled {
 
 pub(super) use unrolled;
 
-/// Runs `body` for the eight groups of a long block. Unrolled, the portable loops take seconds to compile.
+/// Runs `body` for the eight groups of a long block.
 macro_rules! each_group {
     ($i:ident $body:block) => {
-        if const { V::IS_NATIVE } { unrolled!($i in [0 1 2 3 4 5 6 7] $body) } else { for $i in 0..8usize $body }
+        if const { V::UNROLLS } { unrolled!($i in [0 1 2 3 4 5 6 7] $body) } else { for $i in 0..8usize $body }
     };
 }
 

@@ -116,10 +116,22 @@ fn nll_loss_counts_each_batch_of_vmap_apart_and_names_a_bad_label() -> Result<()
     let labels = Tensor::from([[1, 0], [-100, 1]]);
     let losses = vmap_at(&(x.clone(), labels), |(x, labels)| x.nll_loss(labels))?;
     assert_eq!(losses.to_vec::<f32>()?, [2.5, 8.0]);
+    let losses = vmap_at(&x, |x| x.nll_loss(&Tensor::from([-100, 1])))?;
+    assert_eq!(losses.to_vec::<f32>()?, [4.0, 8.0]);
     for bad in [2, -1] {
         let error = x.at(0).nll_loss(&Tensor::from([0, bad])).wait().unwrap_err();
         assert!(error.to_string().contains(&format!("label {bad} is out of range")), "{error}");
     }
+    Ok(())
+}
+
+#[test]
+fn nll_loss_does_not_copy_what_the_batches_of_vmap_share() -> Result<()> {
+    let device = own_device();
+    let x = Tensor::randn([64, 4096], &device);
+    let labels = Tensor::randint([32, 64], 0..4096, &device);
+    vmap_at(&labels, |labels| x.nll_loss(labels))?.wait()?;
+    assert!(device.memory().peak < 2 << 20, "{:?}", device.memory());
     Ok(())
 }
 
