@@ -137,6 +137,7 @@ superinstructions! {
     IfLe: Load Le Select Otherwise,
     IfGt: Load ReverseLt Select Otherwise,
     IfGe: Load ReverseLe Select Otherwise,
+    LastClamp: AtLeast AtMost Store,
     Clamp: AtLeast AtMost,
     Load: Load,
     Store: Store,
