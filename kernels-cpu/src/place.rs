@@ -67,7 +67,10 @@ fn write_all(place: &Place, inputs: &[Strided], output: Strided) -> Result<()> {
 /// A leading axis that all windows span, and that divides evenly among the threads. Each thread then writes all
 /// windows of its own stretches, so no cache line passes between cores.
 fn shared_axis(place: &Place) -> Option<usize> {
-    let spans = |window: &View, axis: usize| matches!(window, View::Slice(spans) if spans[axis] == Span::run(0, place.shape[axis]));
+    let spans = |window: &View, axis: usize| {
+        let whole = Span::run(0, place.shape[axis]);
+        matches!(window, View::Slice(spans) if spans[axis] == whole)
+    };
     let threads = parallel::threads();
     (0..place.shape.len())
         .take_while(|&axis| place.windows.iter().all(|window| spans(window, axis)))

@@ -97,7 +97,8 @@ impl Valid<'_> {
         ensure!(
             low.max(high) <= most,
             Argument,
-            "{mode:?} padding of a length of {len} is at most {most}"
+            "{mode:?} padding can add at most {most} to each end of axis {axis}, of length {len}, not {}",
+            low.max(high)
         );
         let part = |(start, count): (i64, i64)| self.narrow(axis, start, count);
         Ok(match mode {

@@ -149,7 +149,7 @@ fn class_loss(
         ensure!(
             fits,
             Shape,
-            "probabilities must have the input's shape, and labels must be integers"
+            "a floating-point target is taken as probabilities, which must have the input's shape; labels must be integers"
         );
         ensure!(options.ignore_index < 0, Argument, "probabilities have no label to ignore");
         let shares =
