@@ -8,6 +8,7 @@ use super::engine::Engine;
 use super::method::check_size;
 use super::surface::optimizer;
 use super::{Rule, Update};
+use crate::tensor::values_of;
 use crate::{DType, Result, Tensor};
 
 /// Muon, with PyTorch's formula and defaults. It moves a matrix along its momentum with the singular values set to
@@ -100,7 +101,7 @@ impl Default for NewtonSchulz {
 
 /// `beta · bias + alpha · a b` of `bf16` matrices, rounded once.
 fn addmm(beta: f64, bias: &Tensor, alpha: f64, factors: [&Tensor; 2]) -> Result<Tensor> {
-    let factors = factors.iter().map(|factor| factor.0.clone()).collect::<Result<_>>()?;
+    let factors = values_of(&factors)?;
     let product = Tensor::of(Primitive::Op(Op::Matmul { wide: true }).apply_one(factors)?);
     Ok((product * alpha + bias.cast(DType::F32) * beta).cast(DType::BF16))
 }

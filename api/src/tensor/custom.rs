@@ -7,7 +7,7 @@ use cantus_autograd::{Custom, Flow, Outputs, Primitive, Value, apply};
 use cantus_runtime::op::{Code, Kernel};
 use cantus_runtime::{Op, bail, ensure};
 
-use super::serve;
+use super::{all_tensors, outputs_of, serve, values_of};
 use crate::args::{Ints, sizes_of};
 use crate::{DType, Elements, ElementsMut, Result, Tensor};
 
@@ -99,17 +99,13 @@ pub trait CustomOp<O: CustomOutput = Tensor>: Send + Sync + 'static {
 
 struct Rules<T, O>(T, PhantomData<fn() -> O>);
 
-fn tensors(values: &[Value]) -> Vec<Tensor> {
-    values.iter().cloned().map(Tensor::of).collect()
-}
-
 fn arranged<O: CustomOutput>(values: &[Value]) -> O {
     O::from_fn(|position| Tensor::of(values[position].clone()))
 }
 
 fn values(output: impl CustomOutput) -> Result<Outputs> {
     ensure!(!output.as_slice().is_empty(), Argument, "an op needs an output");
-    output.as_slice().iter().map(|tensor| tensor.0.clone()).collect()
+    outputs_of(&mut output.as_slice().iter().cloned())
 }
 
 impl<T: CustomOp<O>, O: CustomOutput> Custom for Rules<T, O> {
@@ -118,7 +114,7 @@ impl<T: CustomOp<O>, O: CustomOutput> Custom for Rules<T, O> {
     }
 
     fn forward(&self, inputs: &[Value]) -> Result<Outputs> {
-        values(self.0.forward(&tensors(inputs))?)
+        values(self.0.forward(&all_tensors(inputs))?)
     }
 
     fn vjp(
@@ -129,12 +125,12 @@ impl<T: CustomOp<O>, O: CustomOutput> Custom for Rules<T, O> {
         _: Flow,
     ) -> Result<Vec<Option<Value>>> {
         let gradients =
-            self.0.backward(&tensors(inputs), &arranged(outputs), &arranged(cotangents))?;
+            self.0.backward(&all_tensors(inputs), &arranged(outputs), &arranged(cotangents))?;
         gradients.into_iter().map(|gradient| gradient.map(|tensor| tensor.0).transpose()).collect()
     }
 
     fn jvp(&self, inputs: &[Value], outputs: &[Value], tangents: &[Value]) -> Result<Outputs> {
-        values(self.0.jvp(&tensors(inputs), &arranged(outputs), &tensors(tangents))?)
+        values(self.0.jvp(&all_tensors(inputs), &arranged(outputs), &all_tensors(tangents))?)
     }
 }
 
@@ -146,7 +142,7 @@ pub(super) fn run<O: CustomOutput>(
     primitive: Result<Primitive>,
 ) -> O {
     let inputs: Vec<&Tensor> = inputs.iter().map(AsRef::as_ref).collect();
-    match serve(name, &inputs, || apply(primitive?, super::values_of(&inputs)?)) {
+    match serve(name, &inputs, || apply(primitive?, values_of(&inputs)?)) {
         Ok(outputs) => arranged(&outputs),
         Err(error) => O::from_fn(|_| Tensor::failed(error.clone())),
     }
