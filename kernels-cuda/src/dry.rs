@@ -17,11 +17,11 @@ struct Addresses(AtomicUsize);
 const ALIGNMENT: usize = 256;
 
 impl Memory for Addresses {
-    fn allocate(&self, bytes: usize) -> Option<usize> {
+    fn allocate(&self, bytes: usize, _alignment: usize) -> Option<usize> {
         Some(self.0.fetch_add(bytes.next_multiple_of(ALIGNMENT), Ordering::Relaxed))
     }
 
-    fn release(&self, _address: usize, _bytes: usize) {}
+    fn release(&self, _address: usize, _bytes: usize, _alignment: usize) {}
 
     fn capacity(&self) -> usize {
         isize::MAX as usize

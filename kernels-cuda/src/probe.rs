@@ -60,6 +60,6 @@ impl Probe {
 impl Drop for Probe {
     /// Waits for all work in its context.
     fn drop(&mut self) {
-        self.context.release(self.address as usize, BYTES);
+        self.context.release(self.address as usize, BYTES, 1);
     }
 }

@@ -205,11 +205,11 @@ pub fn launch_together<T>(launch: impl FnOnce() -> T) -> T {
 }
 
 impl Memory for Context {
-    fn allocate(&self, bytes: usize) -> Option<usize> {
+    fn allocate(&self, bytes: usize, _: usize) -> Option<usize> {
         self.allocate_device(bytes).ok().map(|address| address as usize)
     }
 
-    fn release(&self, address: usize, _: usize) {
+    fn release(&self, address: usize, _: usize, _: usize) {
         // `cuMemFree` may wait for launched work, but does not promise to.
         if self.synchronize().is_ok() {
             // SAFETY: the pool releases each block once, and the work that used it has finished.

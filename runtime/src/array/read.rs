@@ -102,11 +102,12 @@ impl Data {
         })
     }
 
-    /// [`to_vec`](Self::to_vec), without a copy if this is the last handle to memory that came as a `Vec<T>`: that of
-    /// a CPU tensor which was made from one, or of a result which was written over such a tensor.
+    /// [`to_vec`](Self::to_vec), without a copy if this is the last handle to values that were read from a GPU, or to
+    /// memory that came as a `Vec<T>`: that of a CPU tensor which was made from one, or of a result which was written
+    /// over such a tensor.
     ///
-    /// Other results lie in their device's pool, whose blocks a `Vec` cannot own. [`as_slice`](Self::as_slice) reads
-    /// those in place.
+    /// Other results of the CPU lie in blocks that are aligned for its kernels, which a `Vec` cannot own.
+    /// [`as_slice`](Self::as_slice) reads those in place.
     pub fn into_vec<T: Element>(mut self) -> Result<Vec<T>> {
         let len = self.as_slice::<T>().map(<[T]>::len).ok();
         len.and_then(|len| Buffer::claim_vec(&mut self.0.slot, len))

@@ -20,11 +20,11 @@ impl Device {
 }
 
 impl crate::Memory for Meta {
-    fn allocate(&self, _: usize) -> Option<usize> {
+    fn allocate(&self, _: usize, _: usize) -> Option<usize> {
         Some(0)
     }
 
-    fn release(&self, _: usize, _: usize) {}
+    fn release(&self, _: usize, _: usize, _: usize) {}
 
     fn capacity(&self) -> usize {
         isize::MAX as usize

@@ -5,7 +5,10 @@ use smallvec::SmallVec;
 use super::Executor;
 use super::job::Output;
 use crate::backend::check::Checks;
-use crate::{Allocator, Array, Buffer, Call, Epilogue, Launch, Op, Prologue, Result, TensorRef};
+use crate::sched::ALIGNMENT;
+use crate::{
+    Allocator, Array, Buffer, Call, Epilogue, Launch, Op, Prologue, Result, TensorRef, with_element,
+};
 
 /// One for each output of a launch.
 pub type Buffers = SmallVec<[Buffer; 5]>;
@@ -106,7 +109,7 @@ impl Executor {
         let bytes = output.bytes();
         match Array::claim_any(donors, output.dtype, bytes) {
             Some((donor, buffer)) => Ok((Some(donor), buffer)),
-            None => Ok((None, self.allocate(self.device.allocator(), bytes)?)),
+            None => Ok((None, self.allocate(self.device.allocator(), bytes, ALIGNMENT)?)),
         }
     }
 
@@ -117,11 +120,14 @@ impl Executor {
         route: Route,
     ) -> Result<Buffer> {
         let checks = Checks::inherited(std::slice::from_ref(source))?;
-        let allocator = match route {
-            Route::Upload | Route::Fetch => self.device.allocator(),
-            Route::Download => self.device.host_allocator(),
+        let (allocator, alignment) = match route {
+            Route::Upload | Route::Fetch => (self.device.allocator(), ALIGNMENT),
+            // Its reader may take it as a `Vec`.
+            Route::Download => {
+                (self.device.host_allocator(), with_element!(output.dtype, T => align_of::<T>()))
+            }
         };
-        let mut buffer = self.allocate(allocator, output.bytes())?;
+        let mut buffer = self.allocate(allocator, output.bytes(), alignment)?;
         buffer.checks = checks;
         let (home, source) = (source.device(), source.operand()?);
         let target = output.within(&buffer);
@@ -136,14 +142,19 @@ impl Executor {
     }
 
     /// When memory runs out: drains the work in flight, which holds buffers, and tries once more.
-    fn allocate(&mut self, allocator: &'static Allocator, bytes: usize) -> Result<Buffer> {
-        allocator.allocate(bytes).or_else(|error| {
+    fn allocate(
+        &mut self,
+        allocator: &'static Allocator,
+        bytes: usize,
+        alignment: usize,
+    ) -> Result<Buffer> {
+        allocator.allocate_aligned(bytes, alignment).or_else(|error| {
             if bytes > allocator.stats().limit {
                 return Err(error);
             }
             self.drain();
             // A lost device refuses memory too, and that is the cause to report.
-            self.lost.clone().map_or_else(|| allocator.allocate(bytes), Err)
+            self.lost.clone().map_or_else(|| allocator.allocate_aligned(bytes, alignment), Err)
         })
     }
 }

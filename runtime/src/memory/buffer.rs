@@ -3,9 +3,11 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::host::{ALIGNMENT, HostMemory, HostShare};
+use bytemuck::checked;
+
+use super::host::{HostMemory, HostShare};
 use crate::backend::check::Checks;
-use crate::sched::{Pool, Slot};
+use crate::sched::{ALIGNMENT, Pool, Slot};
 use crate::sync::spin_until;
 use crate::{Element, Error, Memory, MemoryStats, Recipe, Result, error, registry};
 
@@ -29,16 +31,29 @@ impl Allocator {
 
     /// A buffer with arbitrary contents. In host memory it is initialised and aligned to 64 bytes.
     pub fn allocate(&'static self, bytes: usize) -> Result<Buffer> {
+        self.allocate_aligned(bytes, ALIGNMENT)
+    }
+
+    /// The same with another `alignment`. That of an element lets a block of host memory become a `Vec`, but makes
+    /// kernels up to a quarter slower on it.
+    pub(crate) fn allocate_aligned(
+        &'static self,
+        bytes: usize,
+        alignment: usize,
+    ) -> Result<Buffer> {
         if bytes == 0 {
             return Ok(Buffer::empty());
         }
         let retry = || {
             (bytes <= self.stats().limit).then(registry::release_caches)?;
-            self.pool.allocate(bytes)
+            self.pool.allocate(bytes, alignment)
         };
-        let address =
-            self.pool.allocate(bytes).or_else(retry).ok_or_else(|| self.exhausted(bytes))?;
-        Ok(Buffer::new(address, bytes, Origin::Pool(self)))
+        let address = self
+            .pool
+            .allocate(bytes, alignment)
+            .or_else(retry)
+            .ok_or_else(|| self.exhausted(bytes))?;
+        Ok(Buffer::new(address, bytes, Origin::Pool { allocator: self, alignment }))
     }
 
     pub(crate) fn adopt(&'static self, data: HostData) -> Result<Buffer> {
@@ -109,7 +124,10 @@ pub struct Buffer {
 
 enum Origin {
     Nowhere,
-    Pool(&'static Allocator),
+    Pool {
+        allocator: &'static Allocator,
+        alignment: usize,
+    },
     Adopted {
         allocator: &'static Allocator,
         owner: Box<(AnyVec, HostShare)>,
@@ -162,17 +180,32 @@ impl Buffer {
         usable.then(|| std::mem::replace(buffer, Self::empty()))
     }
 
-    /// Takes the `Vec` that the buffer of `slot` was made from, if it has `len` elements and nobody else can see it.
+    /// Takes the memory of `slot` as a `Vec`, if that can own it and nobody else can see it.
     ///
-    /// A block of a pool cannot become a `Vec`, which would free it with another alignment than it was allocated with.
+    /// A `Vec` frees its memory with the alignment of `T`, so it cannot own a block that is aligned for kernels.
     pub(crate) fn claim_vec<T: Element>(slot: &mut Arc<BufferSlot>, len: usize) -> Option<Vec<T>> {
-        let Origin::Adopted { owner, .. } = &slot.get()?.as_ref().ok()?.origin else { return None };
-        owner.0.downcast_ref::<Vec<T>>().filter(|values| values.len() == len)?;
+        let buffer = slot.get()?.as_ref().ok()?;
+        let is_like_vec = match &buffer.origin {
+            Origin::Adopted { owner, .. } => owner.0.is::<Vec<T>>(),
+            Origin::Pool { alignment, .. } => *alignment == align_of::<T>(),
+            _ => false,
+        };
+        let values = checked::try_cast_slice::<_, T>(buffer.host_bytes()?).ok()?;
+        (is_like_vec && values.len() == len).then_some(())?;
         // The writer lets go of the slot only after it has woken the reader.
         spin_until(|| Arc::strong_count(slot) == 1);
         let mut buffer = std::mem::replace(Slot::donate(slot)?, Self::empty());
-        let Origin::Adopted { owner, .. } = &mut buffer.origin else { return None };
-        owner.0.downcast_mut().map(std::mem::take)
+        match &mut buffer.origin {
+            Origin::Adopted { owner, .. } => owner.0.downcast_mut().map(std::mem::take),
+            Origin::Pool { allocator, .. } => {
+                let size = allocator.pool.give_up(buffer.bytes);
+                buffer.origin = Origin::Nowhere;
+                // SAFETY: its place, alignment and elements were checked above, neither the pool nor the buffer
+                // owns it any longer, and a pool's sizes are multiples of 64.
+                Some(unsafe { HostMemory::into_vec(buffer.address, size, len) })
+            }
+            _ => None,
+        }
     }
 
     /// Where it starts, in the device's address space.
@@ -185,7 +218,7 @@ impl Buffer {
     pub(crate) fn host_bytes(&self) -> Option<&[u8]> {
         match &self.origin {
             Origin::Shared(root) => root.get()?.as_ref().ok()?.host_bytes(),
-            Origin::Pool(allocator) if !allocator.on_host => None,
+            Origin::Pool { allocator, .. } if !allocator.on_host => None,
             // SAFETY: the block is initialised host memory that lives as long as `self`. Kernels write
             // only to buffers that are in no slot, and this one is borrowed from its slot.
             _ => Some(unsafe {
@@ -201,7 +234,9 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         match &self.origin {
-            Origin::Pool(allocator) => allocator.pool.free(self.address, self.bytes),
+            Origin::Pool { allocator, alignment } => {
+                allocator.pool.free(self.address, self.bytes, *alignment)
+            }
             Origin::Adopted { allocator, .. } => allocator.pool.disown(self.bytes),
             Origin::Nowhere | Origin::Shared(_) | Origin::Deferred(_) => {}
         }

@@ -8,10 +8,9 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::system::{self, Figures};
+use crate::sched::ALIGNMENT;
 use crate::{Memory, Result, error, registry};
 
-/// A cache line, and enough for any SIMD load.
-pub const ALIGNMENT: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 /// The system is asked once for this many bytes, and takes far less time to answer than to supply them.
 const BETWEEN_QUESTIONS: usize = 16 << 20;
@@ -137,8 +136,10 @@ impl Drop for HostShare {
 /// Hands out blocks whose bytes are all initialised.
 pub struct HostMemory;
 
-fn layout(bytes: usize) -> Option<Layout> {
-    Layout::from_size_align(bytes, if bytes >= HUGE_PAGE { HUGE_PAGE } else { ALIGNMENT }).ok()
+/// A large block for kernels starts at a huge page. Any other alignment is exact, since a `Vec` may free the block.
+fn layout(bytes: usize, alignment: usize) -> Option<Layout> {
+    let is_huge = alignment == ALIGNMENT && bytes >= HUGE_PAGE;
+    Layout::from_size_align(bytes, if is_huge { HUGE_PAGE } else { alignment }).ok()
 }
 
 fn zeroed(layout: Layout) -> Option<usize> {
@@ -150,9 +151,23 @@ fn zeroed(layout: Layout) -> Option<usize> {
     Some(block.expose_provenance())
 }
 
+impl HostMemory {
+    /// Makes a block the `Vec` of its first `len` elements, which leaves the budget.
+    ///
+    /// # Safety
+    /// The block was allocated for `bytes` and the alignment of `T`, starts with `len` valid elements, and is the
+    /// caller's alone. `bytes` is a multiple of the size of `T`.
+    pub unsafe fn into_vec<T>(address: usize, bytes: usize, len: usize) -> Vec<T> {
+        TAKEN.fetch_sub(bytes, Ordering::Relaxed);
+        let start = std::ptr::with_exposed_provenance_mut(address);
+        // SAFETY: by the caller's promise, the global allocator made it with the layout of this capacity.
+        unsafe { Vec::from_raw_parts(start, len, bytes / size_of::<T>()) }
+    }
+}
+
 impl Memory for HostMemory {
-    fn allocate(&self, bytes: usize) -> Option<usize> {
-        let layout = layout(bytes)?;
+    fn allocate(&self, bytes: usize, alignment: usize) -> Option<usize> {
+        let layout = layout(bytes, alignment)?;
         take(bytes)?;
         let block = GATE.admit(bytes, figures, || zeroed(layout)).flatten();
         if block.is_none() {
@@ -161,9 +176,9 @@ impl Memory for HostMemory {
         block
     }
 
-    fn release(&self, address: usize, bytes: usize) {
-        if let Some(layout) = layout(bytes) {
-            // SAFETY: only pools hold a `HostMemory`, and they release each block once, with its size.
+    fn release(&self, address: usize, bytes: usize, alignment: usize) {
+        if let Some(layout) = layout(bytes, alignment) {
+            // SAFETY: only pools hold a `HostMemory`, and they release each block once, as it was asked for.
             unsafe { dealloc(std::ptr::with_exposed_provenance_mut(address), layout) };
             TAKEN.fetch_sub(bytes, Ordering::Relaxed);
         }
@@ -203,7 +218,7 @@ mod tests {
     fn without_figures_only_the_allocator_refuses() {
         assert_eq!(capacity_of(None), isize::MAX as usize);
         assert_eq!(Gate::new().admit(1 << 60, || None, || ()), Some(()));
-        assert_eq!(layout(1 << 60).and_then(zeroed), None);
+        assert_eq!(layout(1 << 60, ALIGNMENT).and_then(zeroed), None);
     }
 
     /// The system would lend this much, and `fill` touches none of it.

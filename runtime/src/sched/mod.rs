@@ -15,6 +15,6 @@ mod tracker;
 pub use actor::{Job, Worker, run_actor};
 pub use hold::Hold;
 pub use mailbox::{Load, Mailbox};
-pub use pool::{Memory, MemoryStats, Pool};
+pub use pool::{ALIGNMENT, Memory, MemoryStats, Pool};
 pub use sequence::run_in_order;
 pub use slot::{Failure, Promise, Slot};

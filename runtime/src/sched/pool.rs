@@ -1,11 +1,14 @@
 //! A caching allocator with statistics and a limit.
 //!
-//! Sizes are rounded up to eight classes per doubling, and freed blocks wait in a list per class.
+//! Sizes are rounded up to eight classes per doubling, and freed blocks wait in a list per class and alignment.
 //! The cache is emptied before the pool would outgrow twice its peak use, so changing shapes cannot
 //! make it grow for ever.
 
 use crate::sync::Mutex;
 
+/// The largest alignment that can be asked for: a cache line, and enough for any SIMD load.
+pub const ALIGNMENT: usize = 64;
+const ALIGNMENTS: usize = ALIGNMENT.ilog2() as usize + 1;
 const SMALLEST_BLOCK: usize = 64;
 const CLASSES_PER_DOUBLING: usize = 8;
 /// A pool below this size keeps its cache whatever its peak.
@@ -13,12 +16,12 @@ const CACHE_FLOOR: usize = 64 << 20;
 
 /// Where a pool gets its blocks. Addresses mean something only to the device.
 pub trait Memory: Send + Sync {
-    /// A new block, or `None` if there is no memory.
-    fn allocate(&self, bytes: usize) -> Option<usize>;
+    /// A new block with at least `alignment`, a power of two up to 64, or `None` if there is no memory.
+    fn allocate(&self, bytes: usize, alignment: usize) -> Option<usize>;
 
-    /// Takes back a block that `allocate` returned for the same `bytes`. Any thread may call it, and
+    /// Takes back a block that `allocate` returned for the same arguments. Any thread may call it, and
     /// launched work may still use the block: it must stay valid until that work has finished.
-    fn release(&self, address: usize, bytes: usize);
+    fn release(&self, address: usize, bytes: usize, alignment: usize);
 
     /// The most that can ever be allocated.
     fn capacity(&self) -> usize;
@@ -59,6 +62,10 @@ fn class_of(bytes: usize) -> usize {
     shift as usize * CLASSES_PER_DOUBLING + (units >> shift)
 }
 
+fn list_of(bytes: usize, alignment: usize) -> usize {
+    class_of(bytes) * ALIGNMENTS + alignment.ilog2() as usize
+}
+
 fn size_of_class(class: usize) -> usize {
     let shift = (class / CLASSES_PER_DOUBLING).max(1) - 1;
     ((class - shift * CLASSES_PER_DOUBLING + 1) << shift).saturating_mul(SMALLEST_BLOCK)
@@ -72,28 +79,37 @@ impl Pool {
     }
 
     /// The address of a block of at least `bytes`, or `None` if even an emptied cache leaves no room.
-    pub fn allocate(&self, bytes: usize) -> Option<usize> {
-        let class = class_of(bytes);
+    pub fn allocate(&self, bytes: usize, alignment: usize) -> Option<usize> {
+        let list = list_of(bytes, alignment);
         let mut state = self.state.lock();
-        let address = match state.cache.get_mut(class).and_then(Vec::pop) {
+        let address = match state.cache.get_mut(list).and_then(Vec::pop) {
             Some(address) => address,
-            None => self.grow(&mut state, size_of_class(class))?,
+            None => self.grow(&mut state, size_of_class(class_of(bytes)), alignment)?,
         };
         state.count_in(bytes);
         Some(address)
     }
 
-    /// Caches a block that `allocate` returned for the same `bytes`.
-    pub fn free(&self, address: usize, bytes: usize) {
-        let class = class_of(bytes);
+    /// Caches a block that `allocate` returned for the same arguments.
+    pub fn free(&self, address: usize, bytes: usize, alignment: usize) {
+        let list = list_of(bytes, alignment);
         let mut state = self.state.lock();
-        if state.cache.len() <= class {
-            state.cache.resize_with(class + 1, Vec::new);
+        if state.cache.len() <= list {
+            state.cache.resize_with(list + 1, Vec::new);
         }
-        state.cache[class].push(address);
+        state.cache[list].push(address);
         state.stats.in_use -= bytes;
         // After the limit was lowered, a cached block would let later allocations past it.
         self.make_room(&mut state, 0);
+    }
+
+    /// Stops counting a block that `allocate` returned for `bytes`, and gives its size. The caller has to release it.
+    pub fn give_up(&self, bytes: usize) -> usize {
+        let size = size_of_class(class_of(bytes));
+        let mut state = self.state.lock();
+        state.stats.reserved -= size;
+        state.stats.in_use -= bytes;
+        size
     }
 
     /// Counts memory that was allocated elsewhere. Returns false if it does not fit.
@@ -137,7 +153,7 @@ impl Pool {
         state.stats.peak = state.stats.in_use;
     }
 
-    fn grow(&self, state: &mut State, size: usize) -> Option<usize> {
+    fn grow(&self, state: &mut State, size: usize, alignment: usize) -> Option<usize> {
         let needed = state.stats.peak.max(state.stats.in_use.saturating_add(size));
         if state.stats.reserved.saturating_add(size) > needed.saturating_mul(2).max(CACHE_FLOOR) {
             self.empty_cache(state);
@@ -145,9 +161,9 @@ impl Pool {
         if !self.make_room(state, size) {
             return None;
         }
-        let address = self.memory.allocate(size).or_else(|| {
+        let address = self.memory.allocate(size, alignment).or_else(|| {
             self.empty_cache(state);
-            self.memory.allocate(size)
+            self.memory.allocate(size, alignment)
         })?;
         state.stats.reserved += size;
         state.stats.system_allocations += 1;
@@ -165,10 +181,11 @@ impl Pool {
     }
 
     fn empty_cache(&self, state: &mut State) {
-        for (class, blocks) in state.cache.iter_mut().enumerate() {
+        for (list, blocks) in state.cache.iter_mut().enumerate() {
             for address in blocks.drain(..) {
-                self.memory.release(address, size_of_class(class));
-                state.stats.reserved -= size_of_class(class);
+                let size = size_of_class(list / ALIGNMENTS);
+                self.memory.release(address, size, 1 << (list % ALIGNMENTS));
+                state.stats.reserved -= size;
             }
         }
     }

@@ -56,11 +56,11 @@ pub fn positions(layout: &Layout) -> Vec<usize> {
 struct Leaky;
 
 impl Memory for Leaky {
-    fn allocate(&self, bytes: usize) -> Option<usize> {
+    fn allocate(&self, bytes: usize, _: usize) -> Option<usize> {
         Some(vec![0i64; bytes / 8].leak().as_mut_ptr().expose_provenance())
     }
 
-    fn release(&self, _: usize, _: usize) {}
+    fn release(&self, _: usize, _: usize, _: usize) {}
 
     fn capacity(&self) -> usize {
         1 << 30

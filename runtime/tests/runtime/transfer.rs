@@ -76,6 +76,23 @@ fn a_polled_read_is_woken_at_the_fence() {
 }
 
 #[test]
+fn the_sole_owner_of_a_download_takes_its_memory() {
+    let device = remote();
+    for len in [1, 1000, 300_000] {
+        let data = Reading::start(full(len, 7, device)).unwrap().wait().unwrap();
+        device.synchronize().unwrap();
+        let address = data.as_slice::<i64>().unwrap().as_ptr();
+        assert_ne!(data.clone().into_vec::<i64>().unwrap().as_ptr(), address);
+        let mut taken = data.into_vec::<i64>().unwrap();
+        assert_eq!(taken.as_ptr(), address);
+        // The pool must not hand the block out again.
+        assert_eq!(read(&full(len, 9, device)).unwrap(), vec![9; len]);
+        taken.resize(2 * len + 64, 7);
+        assert_eq!(taken, vec![7; 2 * len + 64]);
+    }
+}
+
+#[test]
 fn a_source_is_kept_until_the_fence() {
     let (near, far) = (host(), remote());
     let (gate, _) = Gate::hold(far);

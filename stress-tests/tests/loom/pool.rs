@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use loom::thread;
 
 use crate::explore;
-use crate::sched::{Memory, Pool};
+use crate::sched::{ALIGNMENT, Memory, Pool};
 use crate::toy::Buffer;
 
 const BLOCK: usize = 64;
@@ -17,11 +17,11 @@ struct Blocks {
 }
 
 impl Memory for Arc<Blocks> {
-    fn allocate(&self, _: usize) -> Option<usize> {
+    fn allocate(&self, _: usize, _: usize) -> Option<usize> {
         self.unused.lock().unwrap().pop()
     }
 
-    fn release(&self, address: usize, _: usize) {
+    fn release(&self, address: usize, _: usize, _: usize) {
         self.contents[address].write(0);
         let mut unused = self.unused.lock().unwrap();
         assert!(!unused.contains(&address), "released twice");
@@ -43,14 +43,14 @@ fn new_pool() -> (Arc<Pool>, Arc<Blocks>) {
 fn free_racing_allocate_gives_each_block_one_owner() {
     explore(5, || {
         let (pool, blocks) = new_pool();
-        let first = pool.allocate(BLOCK).unwrap();
+        let first = pool.allocate(BLOCK, ALIGNMENT).unwrap();
         let (other_pool, other_blocks) = (pool.clone(), blocks.clone());
         let freer = thread::spawn(move || {
             other_blocks.contents[first].write(1);
-            other_pool.free(first, BLOCK);
+            other_pool.free(first, BLOCK, ALIGNMENT);
         });
         let taken = [2, 3].map(|value| {
-            let address = pool.allocate(BLOCK).unwrap();
+            let address = pool.allocate(BLOCK, ALIGNMENT).unwrap();
             blocks.contents[address].write(value);
             address
         });
@@ -66,8 +66,8 @@ fn racing_allocations_respect_the_limit() {
         let (pool, _) = new_pool();
         pool.set_limit(BLOCK);
         let other = pool.clone();
-        let rival = thread::spawn(move || other.allocate(BLOCK));
-        let (mine, theirs) = (pool.allocate(BLOCK), rival.join().unwrap());
+        let rival = thread::spawn(move || other.allocate(BLOCK, ALIGNMENT));
+        let (mine, theirs) = (pool.allocate(BLOCK, ALIGNMENT), rival.join().unwrap());
         assert_ne!(mine.is_some(), theirs.is_some());
         assert_eq!(pool.stats().reserved, BLOCK);
     });
@@ -77,10 +77,10 @@ fn racing_allocations_respect_the_limit() {
 fn releasing_the_cache_spares_a_block_that_is_being_reused() {
     explore(5, || {
         let (pool, blocks) = new_pool();
-        pool.free(pool.allocate(BLOCK).unwrap(), BLOCK);
+        pool.free(pool.allocate(BLOCK, ALIGNMENT).unwrap(), BLOCK, ALIGNMENT);
         let other = pool.clone();
         let releaser = thread::spawn(move || other.release_cache());
-        let address = pool.allocate(BLOCK).unwrap();
+        let address = pool.allocate(BLOCK, ALIGNMENT).unwrap();
         blocks.contents[address].write(1);
         releaser.join().unwrap();
         assert_eq!(blocks.contents[address].read(), 1);
