@@ -1,6 +1,6 @@
 //! The structural ops of StableHLO, for porting from JAX and XLA.
 
-use cantus_runtime::{Shape, Span, View, ensure};
+use cantus_runtime::{Shape, Span, View, ensure, sort_by_key};
 
 use crate::args::{Int, Ints, List, axis_of, distinct_axes, sizes_of};
 use crate::tensor::{Valid, composed, contract, primitive};
@@ -33,7 +33,7 @@ pub fn broadcast_in_dim(x: &Tensor, shape: impl Ints, axes: impl Ints) -> Tensor
         let shape = sizes_of(&shape.to_list())?;
         let axes = distinct_axes(&one_per_axis(x, "axes", axes)?, shape.len())?;
         let mut order: Shape = (0..x.rank()).collect();
-        order.sort_by_key(|&own| axes[own]);
+        sort_by_key(&mut order, |&own| axes[own]);
         let mut raised = Shape::from_elem(1, shape.len());
         axes.iter().zip(x.shape()).for_each(|(&axis, &len)| raised[axis] = len);
         x.value().permute(&order)?.reshape(&raised)?.broadcast(&shape)

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use cantus_runtime::{DType, Element, Layout, Scalar, Shape, TensorRef, with_element};
+use cantus_runtime::{DType, Element, Layout, Scalar, Shape, TensorRef, sort_by_key, with_element};
 use smallvec::SmallVec;
 
 use crate::walk::{Axis, Walk};
@@ -155,7 +155,7 @@ impl<'a> Strided<'a> {
     /// Its axes in the order in which they lie in memory, outermost first.
     pub fn order(&self) -> Shape {
         let mut order: Shape = (0..self.shape.len()).collect();
-        order.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis].unsigned_abs()));
+        sort_by_key(&mut order, |&axis| std::cmp::Reverse(self.strides[axis].unsigned_abs()));
         order
     }
 

@@ -1,9 +1,8 @@
 //! What the machine has, and what of it cannot be used.
 
-use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use cantus_runtime::{Error, Result};
+use cantus_runtime::{Error, Result, sort_by};
 use dashmap::DashMap;
 
 use crate::driver::architectures;
@@ -36,9 +35,11 @@ pub fn libraries() -> Vec<(&'static str, Result<String>)> {
         Err(missing) if missing.is_installed => (Err(missing), Vec::new()),
         others => (load::driver(), others.unwrap_or_default()),
     };
-    let mut releases = BTreeSet::from_iter(architectures.into_iter().map(Release::for_arch));
+    let mut releases = Vec::from_iter(architectures.into_iter().map(Release::for_arch));
+    sort_by(&mut releases, Ord::cmp);
+    releases.dedup();
     if releases.is_empty() {
-        releases.insert(Release::of_driver());
+        releases.push(Release::of_driver());
     }
     let mut all = vec![("driver", place(driver))];
     let mut list = |name: &'static str, find: fn(Release) -> Result<String>| {

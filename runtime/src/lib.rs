@@ -16,6 +16,7 @@ mod layout;
 mod memory;
 pub mod op;
 mod sched;
+mod sorting;
 mod sync;
 pub mod trace;
 
@@ -44,3 +45,4 @@ pub use layout::{Layout, MAX_ELEMENTS, MAX_PARTS, MAX_RANK, Shape, Strides, chec
 pub use memory::{Allocator, Buffer, Outlined, host_vec};
 pub use op::{Op, PerOutput};
 pub use sched::{Load, Memory, MemoryStats};
+pub use sorting::{sort_by, sort_by_key};

@@ -2,7 +2,7 @@
 
 use std::ops::RangeFull;
 
-use cantus_runtime::{Shape, ensure};
+use cantus_runtime::{Shape, ensure, sort_by};
 
 use super::sealed::Sealed;
 use super::{Ints, List};
@@ -37,7 +37,7 @@ impl AxisSet {
     pub(crate) fn resolve(&self, rank: usize) -> Result<Shape> {
         let Some(axes) = &self.axes else { return Ok((0..rank).collect()) };
         let mut axes = distinct_axes(axes, rank)?;
-        axes.sort_unstable();
+        sort_by(&mut axes, Ord::cmp);
         Ok(axes)
     }
 }

@@ -3,7 +3,7 @@
 mod shards;
 mod size;
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::AddAssign;
 
@@ -71,7 +71,7 @@ pub struct Gradients {
     /// Whether they are sums over several processes, which then take a step together or not at all.
     pub(crate) spans_ranks: bool,
     /// Then, the leaves outside the wrapped module that still have only this rank's part of a gradient.
-    partial: BTreeSet<LeafId>,
+    partial: HashSet<LeafId>,
     /// A hash of the numbers that they were scaled and clipped by, which each rank has chosen for itself.
     digest: u64,
 }

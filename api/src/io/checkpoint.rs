@@ -14,8 +14,9 @@ use super::checksum::{self, CHECKSUM_KEY, Checksum, PARTS_KEY, VERSION, VERSION_
 use super::failure::{reading, system};
 use super::files::saving;
 use super::matching::{Matching, Stored};
-use super::safetensors::{Contents, Metadata};
+use super::safetensors::Contents;
 use super::{Archive, State, Stateful, atomic, listing, on_demand, ranks, state_of};
+use crate::maps::map_of;
 use crate::tensor::serve;
 use crate::{Module, Result};
 
@@ -155,7 +156,7 @@ fn write(path: &Path, parts: &str, tensors: &State) -> Result<()> {
     let header = |checksum: &str| {
         let version = VERSION.to_string();
         let fields = [(VERSION_KEY, &*version), (PARTS_KEY, parts), (CHECKSUM_KEY, checksum)];
-        contents.header(&Metadata::from(fields.map(|(key, text)| (key.into(), text.into()))))
+        contents.header(&map_of(fields.map(|(key, text)| (key.into(), text.into()))))
     };
     atomic::replace(path, |sink| {
         // The checksum is known only after the data, and takes the place of these digits.

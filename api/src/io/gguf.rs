@@ -5,7 +5,7 @@
 use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use cantus_runtime::{bail, ensure, error};
+use cantus_runtime::{bail, ensure, error, sort_by_key};
 use serde_json::json;
 
 use super::entry::{Description, Encoding, Entry};
@@ -200,7 +200,7 @@ pub(super) fn parse(file: &Source) -> Result<(Entries, Metadata)> {
     let alignment =
         alignment.ok_or_else(|| error!(Format, "its alignment cannot be {stated:.80}"))?.into();
     let (start, mut entries) = (header.at.next_multiple_of(alignment), Entries::new());
-    listed.sort_by_key(|((shape, _, offset), _)| (*offset, !shape.contains(&0)));
+    sort_by_key(&mut listed, |((shape, _, offset), _)| (*offset, !shape.contains(&0)));
     // Where the next tensor must start, unless the last one's size is unknown.
     let (mut end, mut is_exact) = (start, true);
     for ((shape, kind, offset), name) in listed {

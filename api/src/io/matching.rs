@@ -1,8 +1,8 @@
 //! Pairing stored tensors with the cells of modules, and changing all of those cells or none.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
 
-use cantus_runtime::{ensure, error};
+use cantus_runtime::{ensure, error, sort_by};
 
 use super::failure::of_tensor;
 use super::{Archive, State, Unmatched, listing};
@@ -183,7 +183,7 @@ impl<'a> Matching<'a> {
 
     /// Pairs `module` with the tensors whose names start with `prefix`.
     pub fn add(&mut self, prefix: &str, module: &(impl Module + ?Sized)) -> Result<()> {
-        let mut left: BTreeSet<&str> =
+        let mut left: HashSet<&str> =
             self.stored.names().into_iter().filter(|name| name.starts_with(prefix)).collect();
         let earlier = self.found.len();
         for mut cell in cells_of(module)? {
@@ -208,7 +208,9 @@ impl<'a> Matching<'a> {
                 None => self.found.push(cell),
             }
         }
-        self.unmatched.unexpected.extend(left.into_iter().map(str::to_owned));
+        let mut left = Vec::from_iter(left.into_iter().map(str::to_owned));
+        sort_by(&mut left, Ord::cmp);
+        self.unmatched.unexpected.append(&mut left);
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::io::{Read, Seek, Write};
 use std::ops::Range;
 
-use cantus_runtime::{bail, ensure, error};
+use cantus_runtime::{bail, ensure, error, sort_by_key};
 use flate2::bufread::DeflateDecoder;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, DateTime, ZipArchive, ZipWriter};
@@ -66,7 +66,7 @@ pub(super) fn parse(file: &Source) -> Result<Option<Entries>> {
     let is_whole = directory <= last_end.saturating_add(DESCRIPTOR);
     ensure!(is_whole, Format, "its list of members is damaged, and leaves some out");
     // Members that share their data would multiply the file's size without bound.
-    ranges.sort_by_key(|range| (range.start, range.end));
+    sort_by_key(&mut ranges, |range| (range.start, range.end));
     ensure!(ranges.is_sorted_by(|a, b| a.end <= b.start), Format, "its members overlap");
     Ok(Some(entries))
 }

@@ -8,7 +8,7 @@ use std::fmt;
 use std::io::Write;
 use std::ops::Range;
 
-use cantus_runtime::{bail, ensure, error};
+use cantus_runtime::{bail, ensure, error, sort_by_key};
 use serde::de::{Deserialize, Deserializer, Error as _, MapAccess, Visitor};
 use serde_json::{Value, json};
 
@@ -102,7 +102,7 @@ pub(super) fn parse(file: &Source) -> Result<(Entries, Metadata)> {
         let (range, description) = describe(&field).map_err(of_tensor(&name))?;
         placed.push((range, name, description));
     }
-    placed.sort_by_key(|(range, ..)| (range.start, range.end));
+    sort_by_key(&mut placed, |(range, ..)| (range.start, range.end));
     let (mut end, mut entries) = (0, Entries::new());
     for (range, name, description) in placed {
         ensure!(range.start >= end, Format, "tensor {name:?} overlaps the one before it");
@@ -152,7 +152,7 @@ impl<'a> Contents<'a> {
         let mut list: Vec<_> =
             tensors.into_iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
         let width = |tensor: &Tensor| tensor.dtype().map_or(0, DType::size);
-        list.sort_by_key(|&(name, tensor)| (std::cmp::Reverse(width(tensor)), name));
+        sort_by_key(&mut list, |&(name, tensor)| (std::cmp::Reverse(width(tensor)), name));
         Self(list)
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use cantus_runtime::{bail, ensure, error};
+use cantus_runtime::{bail, ensure, error, sort_by};
 use serde_json::Value;
 
 use super::failure::system;
@@ -27,7 +27,7 @@ pub(super) fn index_of(path: &Path) -> PathBuf {
 fn file_names(folder: &Path) -> Result<Vec<String>> {
     let entries = fs::read_dir(folder).map_err(system)?.flatten();
     let mut names: Vec<_> = entries.filter_map(|e| e.file_name().into_string().ok()).collect();
-    names.sort();
+    sort_by(&mut names, Ord::cmp);
     Ok(names)
 }
 

@@ -46,25 +46,30 @@ fn beside(saved: &Tensor, old: Option<&Tensor>) -> Result<Tensor> {
     moved.wait().map(|()| moved)
 }
 
-/// Each type is saved as the element after it, which does not depend on the machine.
+/// Each type is saved as the element after it, which does not depend on the machine. The methods are inline so
+/// that only the types in use are compiled.
 macro_rules! numbers {
     ($($type:ty: $stored:ty),*) => {$(
         impl Stateful for $type {
+            #[inline]
             fn state(&self) -> Result<State> {
                 single(Tensor::from_vec(vec![*self as $stored], (), &Device::cpu(0)))
             }
 
+            #[inline]
             fn prepare(&mut self, saved: &State) -> Result<Restore<'_>> {
                 assign(self, narrow(elements::<$stored>(saved, 0)?[0])?)
             }
         }
 
         impl Stateful for Vec<$type> {
+            #[inline]
             fn state(&self) -> Result<State> {
                 let values = self.iter().map(|&value| value as $stored).collect();
                 single(Tensor::from_vec(values, self.len(), &Device::cpu(0)))
             }
 
+            #[inline]
             fn prepare(&mut self, saved: &State) -> Result<Restore<'_>> {
                 let values = elements::<$stored>(saved, 1)?.into_iter().map(narrow);
                 assign(self, values.collect::<Result<_>>()?)

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::io::Write as _;
 use std::path::Path;
 
-use cantus_runtime::{bail, ensure, error};
+use cantus_runtime::{bail, ensure, error, sort_by};
 use serde_json::{Value, json};
 
 use super::{Dropout, Linear, init};
 use crate::args::Creation;
 use crate::io::failure::{reading, system, writing};
 use crate::io::{self, State, atomic};
+use crate::maps::try_map_of;
 use crate::options::builder;
 use crate::param::{ADAPTER_NAMES, Adapter, LoraRole};
 use crate::tensor::serve;
@@ -128,7 +129,7 @@ impl Lora {
                 if !all.iter().any(|(path, _)| is_named(path, name)) {
                     let mut known =
                         Vec::from_iter(all.iter().filter_map(|own| own.0.rsplit('.').next()));
-                    known.sort_unstable();
+                    sort_by(&mut known, Ord::cmp);
                     known.dedup();
                     bail!(
                         Argument,
@@ -239,7 +240,7 @@ impl Lora {
             Ok((path, own))
         };
         let weights = serve("Lora::merge", &[], || {
-            let weights: BTreeMap<_, _> = adapted.map(merged).collect::<Result<_>>()?;
+            let weights = try_map_of(adapted.map(merged))?;
             ensure!(
                 !weights.is_empty(),
                 Argument,

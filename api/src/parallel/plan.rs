@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use cantus_runtime::ensure;
+use cantus_runtime::{ensure, sort_by_key};
 
 use super::World;
 use super::means::Label;
@@ -62,7 +62,7 @@ impl Plan {
         /// A small first bucket gets the traffic going early.
         const FIRST_BYTES: usize = 1 << 20;
         let mut order: Vec<usize> = (0..params.len()).filter(|&at| self.arrivals[at] > 0).collect();
-        order.sort_by_key(|&at| self.arrivals[at]);
+        sort_by_key(&mut order, |&at| self.arrivals[at]);
         let (mut buckets, mut open, mut filled) = (Vec::new(), Vec::new(), 0);
         for at in order {
             open.push(at);

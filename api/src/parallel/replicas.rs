@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use cantus_runtime::ensure;
+use cantus_runtime::{ensure, sort_by_key};
 use parking_lot::Mutex;
 
 use super::World;
@@ -142,7 +142,7 @@ impl<M: Module + Sync> DataParallel<M> {
             for round in 0..shares.rounds {
                 pieces.extend(shares.run(round, &run)?);
             }
-            pieces.sort_by_key(|piece| piece.replica);
+            sort_by_key(&mut pieces, |piece| piece.replica);
             let outputs = pieces.iter().map(|piece| piece.output.to(&self.devices[0]));
             Tensor::cat(&outputs.collect::<Vec<_>>(), 0).0
         };

@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use cantus_autograd::{SharedCasts, is_replaying};
 use cantus_runtime::op::{Arg, Binding, Expr, Program, ScalarOp};
 use cantus_runtime::{
-    Array, Span, Update, Verdict, View, commit, ensure, may_wait_for_room, without_blocking,
+    Array, Span, Update, Verdict, View, commit, ensure, may_wait_for_room, sort_by_key,
+    without_blocking,
 };
 
 use super::{Param, Receipt};
@@ -210,12 +211,12 @@ impl Param {
         devices.iter().for_each(|device| device.0.wait_for_room());
         // Locking in one order keeps two threads' commits from deadlocking.
         let mut order: Vec<usize> = (0..cells.len()).collect();
-        order.sort_by_key(|&position| cells[position].id());
+        sort_by_key(&mut order, |&position| cells[position].id());
         let distinct = order.windows(2).all(|pair| cells[pair[0]].id() != cells[pair[1]].id());
         ensure!(distinct, Argument, "a parameter is updated twice at once");
         let mut guards: Vec<_> =
             order.into_iter().map(|at| (at, cells[at].0.array.lock())).collect();
-        guards.sort_by_key(|(position, _)| *position);
+        sort_by_key(&mut guards, |(position, _)| *position);
         let copy_of = |change: &Change| {
             let casts = change.cells[0].0.casts.lock().clone();
             casts.filter(|_| change.writes_copy)?.take_used()

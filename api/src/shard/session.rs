@@ -5,11 +5,11 @@
 //! what it needs, and all make the collectives that any has asked for. A rank that is done goes on serving the
 //! others until all are.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use cantus_autograd::{Spec, Value};
-use cantus_runtime::{Array, ensure, may_wait_for_room};
+use cantus_runtime::{Array, ensure, may_wait_for_room, sort_by};
 use parking_lot::Mutex;
 
 use super::window::{Pace, Read, Window};
@@ -224,10 +224,13 @@ impl Session {
         let notes =
             self.group.world.share(self.name, SIGNATURE, Ok(note)).map_err(as_collective)?;
         let mut wholes = Vec::new();
-        // Gathers sort first. They need not wait for the device, as a reduce-scatter does.
-        for request in BTreeSet::<Request>::from_iter(
+        let mut requests = Vec::<Request>::from_iter(
             notes.iter().flat_map(|note| note[1..].as_chunks().0).copied(),
-        ) {
+        );
+        // Gathers sort first. They need not wait for the device, as a reduce-scatter does.
+        sort_by(&mut requests, Ord::cmp);
+        requests.dedup();
+        for request in requests {
             let (at, value) = (request[3] as usize, &self.values[request[3] as usize]);
             if request[0] == GATHER {
                 let read = (at, DType::ALL[request[1] as usize]);

@@ -8,7 +8,8 @@ use std::io::{Result, Write};
 use std::ops::Range;
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use cantus_runtime::sort_by_key;
+use serde_json::{Map, Value, json};
 
 use super::{Event, EventKind, Trace, label};
 use crate::DType;
@@ -107,7 +108,7 @@ impl<W: Write> Writer<W> {
         for (pid, ((_, _, device), streams)) in (1..).zip(devices) {
             self.name("process", pid, pid, device)?;
             for ((_, stream), mut entries) in streams {
-                entries.sort_by_key(|(time, ..)| (time.start, time.end));
+                sort_by_key(&mut entries, |(time, ..)| (time.start, time.end));
                 // Each lane's number, and when it is free.
                 let mut lanes = Vec::<(usize, Duration)>::new();
                 for (&Range { start, end }, at, which) in entries {
@@ -176,5 +177,8 @@ fn details(event: &Event) -> Value {
         ("source", json!(event.source)),
         ("error", json!(event.error)),
     ];
-    all.into_iter().filter(|(_, value)| !value.is_null() && value != "").collect()
+    let given = all.into_iter().filter(|(_, value)| !value.is_null() && value != "");
+    let mut details = Map::new();
+    details.extend(given.map(|(key, value)| (key.to_owned(), value)));
+    details.into()
 }

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+use cantus_runtime::sort_by_key;
+
 use super::{EventKind, Trace, label};
 
 const ROWS: usize = 20;
@@ -47,7 +49,7 @@ impl fmt::Display for Trace {
             *sum = sum.plus(Sum { count: 1, time: event.duration() });
         }
         let mut rows = Vec::from_iter(sums.into_iter().map(|(name, sum)| (fitted(&name), sum)));
-        rows.sort_by_key(|(_, sum)| Reverse(sum.time));
+        sort_by_key(&mut rows, |(_, sum)| Reverse(sum.time));
         let total =
             |rows: &[(String, Sum)]| rows.iter().map(|row| row.1).fold(Sum::default(), Sum::plus);
         let all = total(&rows);

@@ -10,8 +10,8 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use cantus_runtime::DType;
 use cantus_runtime::op::ScalarOp;
+use cantus_runtime::{DType, sort_by_key};
 use smallvec::SmallVec;
 
 use super::bytecode::{Address, BLOCK, Bytecode, Opcode};
@@ -197,7 +197,7 @@ fn compile(plan: &TilePlan, inputs: &[Strided], outputs: &[Strided]) -> Option<C
         };
     }
     // The tallest goes first, and computes the results that it depends on where it needs them.
-    results.sort_by_key(|&(value, output)| (Reverse(nodes[value].key), output));
+    sort_by_key(&mut results, |&(value, output)| (Reverse(nodes[value].key), output));
     let pending = SmallVec::from_slice(&results);
     let mut emitter =
         Emitter { nodes, pending, inputs, outputs, accumulator: None, code: Code::new() };

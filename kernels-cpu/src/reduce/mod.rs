@@ -12,7 +12,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use cantus_runtime::op::{Reduction, ScalarOp};
-use cantus_runtime::{Allocator, DType, Result, Scalar};
+use cantus_runtime::{Allocator, DType, Result, Scalar, sort_by_key};
 use smallvec::SmallVec;
 
 use crate::map::{self, TileFn};
@@ -94,7 +94,7 @@ impl Reducer {
         let kept = Walk::new(chosen(0).map(|(_, axis)| axis));
         let mut reduced: SmallVec<[Axis<1>; 4]> = chosen(1).map(|(_, axis)| axis).collect();
         let reach = |axis: &Axis<1>| (axis.steps == [0], axis.steps[0].unsigned_abs());
-        reduced.sort_by_key(|axis| Reverse(reach(axis)));
+        sort_by_key(&mut reduced, |axis| Reverse(reach(axis)));
         let reduced = Walk::new(reduced);
         let (outputs, len) = (kept.len(), reduced.len());
         let across = (kept.cols.len >= 8 && reach(&kept.cols) < reach(&reduced.cols))

@@ -10,6 +10,8 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::SystemTime;
 
+use cantus_runtime::sort_by;
+
 /// Beyond this many bytes the oldest files go.
 const BUDGET: u64 = 256 << 20;
 /// The folder is measured at a process's first write, and again after this many.
@@ -77,7 +79,7 @@ impl DiskCache {
         };
         let entries = self.folder.read_dir().into_iter().flatten().flatten();
         let mut files = Vec::from_iter(entries.filter_map(describe));
-        files.sort();
+        sort_by(&mut files, Ord::cmp);
         let mut newer_bytes = 0;
         for (_, bytes, path) in files.into_iter().rev() {
             newer_bytes += bytes;

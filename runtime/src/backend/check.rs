@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use crate::executor::job::BufferPromise;
 use crate::sched::{Promise, Slot};
-use crate::{Array, Buffer, Call, DType, Device, Error, Result, Shape};
+use crate::{Array, Buffer, Call, DType, Device, Error, Result, Shape, sort_by_key};
 
 /// Whether the data of a launched op was good, which the device will say later.
 pub struct Check(Arc<Slot<(), Error>>);
@@ -105,7 +105,7 @@ impl Checks {
             .cloned()
             .unwrap_or_else(|| {
                 let mut open = Vec::from_iter(open.clone().cloned());
-                open.sort_by_key(|pending| pending.serial);
+                sort_by_key(&mut open, |pending| pending.serial);
                 open.dedup_by_key(|pending| pending.serial);
                 Self((!open.is_empty()).then(|| Arc::new(open)))
             });

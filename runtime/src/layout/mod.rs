@@ -10,7 +10,7 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use crate::{Result, bail, ensure};
+use crate::{Result, bail, ensure, sort_by_key};
 
 /// The lengths of a tensor's axes.
 pub type Shape = SmallVec<[usize; 4]>;
@@ -96,7 +96,7 @@ impl Layout {
     pub fn order(&self) -> Shape {
         let axes = 0..self.shape.len();
         let mut long: Shape = axes.clone().filter(|&axis| self.shape[axis] > 1).collect();
-        long.sort_by_key(|&axis| Reverse(self.strides[axis].unsigned_abs()));
+        sort_by_key(&mut long, |&axis| Reverse(self.strides[axis].unsigned_abs()));
         let mut long = long.into_iter();
         axes.map(|axis| if self.shape[axis] > 1 { long.next().unwrap_or(axis) } else { axis })
             .collect()

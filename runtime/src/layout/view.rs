@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::{Layout, Result, Shape, Strides, checked_len, ensure};
+use crate::{Layout, Result, Shape, Strides, checked_len, ensure, sort_by_key};
 
 /// Evenly spaced positions along one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +67,7 @@ impl View {
             _ => None,
         };
         windows.iter().map(run).collect::<Option<Vec<_>>>().is_some_and(|mut runs| {
-            runs.sort_unstable_by_key(|run| run.start);
+            sort_by_key(&mut runs, |run| run.start);
             runs.windows(2).all(|pair| pair[0].start + pair[0].len <= pair[1].start)
         })
     }

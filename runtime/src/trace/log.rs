@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Event;
-use crate::Device;
+use crate::{Device, sort_by};
 
 const MOST_NEEDS: usize = 64;
 
@@ -59,7 +59,7 @@ impl Log {
             return None;
         }
         let mut needs = Vec::from_iter(reads.iter().filter_map(|at| state.makers.get(at).copied()));
-        needs.sort_unstable();
+        sort_by(&mut needs, Ord::cmp);
         needs.dedup();
         event.needs = needs[needs.len().saturating_sub(MOST_NEEDS)..].to_vec();
         state.makers.extend(fills.iter().map(|&slot| (slot, position)));

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 
-use cantus_runtime::{Error, error};
+use cantus_runtime::{Error, error, sort_by};
 use libloading::Library;
 
 /// Where toolkits are installed without the loader being told.
@@ -144,7 +144,7 @@ fn folders(root: &Path) -> Vec<PathBuf> {
     let entries = root.join("lib").read_dir().into_iter().flatten().flatten();
     let pythons = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("python"));
     let mut pythons: Vec<_> = pythons.map(|entry| entry.path()).collect();
-    pythons.sort();
+    sort_by(&mut pythons, Ord::cmp);
     for python in pythons {
         // CUDA 13's wheels share one folder, and CUDA 12's have one each.
         let wheel = |name| python.join(format!("site-packages/nvidia/{name}/lib"));

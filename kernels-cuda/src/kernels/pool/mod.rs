@@ -1,7 +1,7 @@
 //! Slides a window over planes, with a thread for each element of the result.
 
-use cantus_runtime::Result;
 use cantus_runtime::op::{Fill, Pooling, Window};
+use cantus_runtime::{Result, sort_by_key};
 
 use crate::kernels::fill;
 use crate::kernels::shared::kernel::{Kernel, NUMBER};
@@ -26,7 +26,7 @@ pub fn run(
         [Axis::new(output.shape[row], &[0, 1, 0]), Axis::new(output.shape[row + 1], &[0, 0, 1])];
     // A thread's number is the place in memory of its element.
     let mut axes = PerAxis::from_iter(output.steps.iter().zip(planes.chain(coordinates)));
-    axes.sort_by_key(|(step, _)| std::cmp::Reverse(**step));
+    sort_by_key(&mut axes, |(step, _)| std::cmp::Reverse(**step));
     let walk = Walk::new(3, axes.into_iter().map(|(_, axis)| axis));
     let kind = match pooling {
         Pooling::ArgMax => 0,

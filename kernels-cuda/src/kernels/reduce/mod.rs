@@ -6,7 +6,7 @@ pub mod reducer;
 use std::cmp::Reverse;
 
 use cantus_runtime::op::Reduction;
-use cantus_runtime::{Allocator, Result};
+use cantus_runtime::{Allocator, Result, sort_by_key};
 
 use crate::kernels::shared::strided::{PerAxis, Strided};
 use crate::kernels::shared::walk::{Axis, VECTOR_BYTES, Walk};
@@ -25,7 +25,7 @@ pub fn run(
     let kept = Walk::over(&[input], |axis| !is_reduced(axis));
     let chosen = (0..input.shape.len()).filter(|&axis| is_reduced(axis));
     let mut reduced: PerAxis<Axis> = chosen.map(|axis| Axis::of(&[input], axis)).collect();
-    reduced.sort_by_key(|axis| Reverse(reach(axis)));
+    sort_by_key(&mut reduced, |axis| Reverse(reach(axis)));
     let mut reduced = Walk::new(1, reduced);
 
     if reduction == Reduction::Sum && columns::suits(input, &kept, &reduced) {

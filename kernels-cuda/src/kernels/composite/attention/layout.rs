@@ -1,6 +1,6 @@
 //! The ways in which cuDNN is given queries, keys and values: dense rows that are aligned and apart.
 
-use cantus_runtime::{Allocator, Buffer, DType, Result};
+use cantus_runtime::{Allocator, Buffer, DType, Result, sort_by_key};
 
 use crate::kernels::shared::strided::{PerAxis, Strided};
 use crate::kernels::shared::walk::VECTOR_BYTES;
@@ -25,7 +25,7 @@ impl LayoutKind {
         // An axis of length one may count as any, so it keeps its usual place.
         let places = PerAxis::from_iter((0..3).filter(|&place| shape[order[place]] > 1));
         let mut axes = PerAxis::from_iter(places.iter().map(|&place| order[place]));
-        axes.sort_by_key(|&axis| x.steps[axis]);
+        sort_by_key(&mut axes, |&axis| x.steps[axis]);
         places.into_iter().zip(axes).for_each(|(place, axis)| order[place] = axis);
 
         let (mut strides, mut extent) = ([1; 4], shape[3]);
