@@ -1,4 +1,4 @@
-//! The four types that matrices are factorised in.
+//! The element types of matrices.
 
 use std::ops::{Mul, Sub};
 
