@@ -40,7 +40,7 @@ pub fn hermitian<T: Field>(
     Ok(())
 }
 
-/// It computes in double precision, which spares the build a copy of a long routine.
+/// It computes in double precision, which spares the build two copies of a long routine.
 pub fn general<T: Field>(
     task: &Task,
     a: &mut [T],

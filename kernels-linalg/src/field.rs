@@ -1,4 +1,4 @@
-//! The element types of matrices.
+//! The four types that matrices are factorised in.
 
 use std::ops::{Mul, Sub};
 

@@ -17,7 +17,6 @@ mod svd;
 mod task;
 mod team;
 mod triangular;
-mod widened;
 
 pub use fft::FftPlan;
 pub use task::{Operands, Task};

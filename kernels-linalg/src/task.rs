@@ -5,12 +5,12 @@ use std::ptr::with_exposed_provenance_mut;
 use std::slice::from_raw_parts_mut;
 
 use cantus_runtime::op::{Flaw, Linalg};
-use cantus_runtime::{Allocator, Buffer, DType, Error, Result, c128};
+use cantus_runtime::{Allocator, Buffer, DType, Error, Result, c64, c128};
 use faer::dyn_stack::{MemStack, StackReq};
 use faer::{MatMut, MatRef, Par};
 
 use crate::field::Field;
-use crate::{eigen, exp, lu, qr, svd, triangular, widened};
+use crate::{eigen, exp, lu, qr, svd, triangular};
 
 /// What is to be done with one matrix.
 #[derive(Clone, Copy)]
@@ -53,7 +53,7 @@ impl Task<'_> {
             match self.dtype {
                 DType::F32 => self.typed::<f32>(operands),
                 DType::F64 => self.typed::<f64>(operands),
-                DType::C64 => widened::run(self, operands),
+                DType::C64 => self.typed::<c64>(operands),
                 _ => self.typed::<c128>(operands),
             }
         }

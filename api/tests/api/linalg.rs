@@ -255,44 +255,6 @@ fn blocks_of_ones_have_all_their_singular_values_in_order() {
 }
 
 #[test]
-fn c64_results_are_those_of_c128_rounded() {
-    type Routine = fn(&Tensor) -> Vec<Tensor>;
-    fn gram(a: &Tensor) -> Tensor {
-        // Small integers, so that both precisions get the same matrix.
-        let a = (a.view_as_real() * 4).round().view_as_complex();
-        a.matmul(&a.adjoint()) + Tensor::identity(a.shape().unwrap()[1], &Device::cpu(0))
-    }
-    let routines: [Routine; 12] = [
-        |a| linalg::lu(a).into(),
-        |a| linalg::qr(a).into(),
-        |a| linalg::qr_with(a, Form::Full).into(),
-        |a| linalg::svd(a).into(),
-        |a| linalg::svd_with(a, Form::Reduced).into(),
-        |a| vec![linalg::svdvals(a)],
-        |a| linalg::eigh(&gram(a)).into(),
-        |a| vec![linalg::eigvalsh(&gram(a)), linalg::cholesky(&gram(a))],
-        |a| linalg::eig(&a.at((.., ..3, ..3))).into(),
-        |a| vec![linalg::eigvals(&a.at((.., ..3, ..3)))],
-        |a| vec![linalg::matrix_exp(&a.at((.., ..3, ..3)))],
-        |a| {
-            vec![linalg::solve_triangular(
-                &gram(a).t().flip(-1).flip(-2),
-                a,
-                linalg::Triangle::Upper,
-            )]
-        },
-    ];
-    for shape in [[2, 7, 3], [2, 3, 7]] {
-        let a = normal(&shape, DType::C64);
-        for routine in routines {
-            for (narrow, wide) in routine(&a).iter().zip(routine(&a.cast(DType::C128))) {
-                assert_near(narrow, wide.cast(narrow.dtype().unwrap()), 0.0);
-            }
-        }
-    }
-}
-
-#[test]
 fn a_subnormal_complex_pivot_divides() {
     let a = Tensor::from([[2e-40f32, 0.0], [1e-40, 1.0]]).cast(DType::C64);
     assert_near(&linalg::lu(&a)[1], [[1.0, 0.0], [0.5, 1.0]], 1e-4);
