@@ -116,9 +116,3 @@ pub fn smaller<T: PartialOrd + Copy + Add<Output = T>>(a: T, b: T) -> T {
 pub fn exceeds<T: PartialOrd + Copy>(x: T, best: T) -> bool {
     (x > best) | (is_nan(x) & !is_nan(best))
 }
-
-/// The same for the first minimum.
-#[inline(always)]
-pub fn undercuts<T: PartialOrd + Copy>(x: T, best: T) -> bool {
-    (x < best) | (is_nan(x) & !is_nan(best))
-}

@@ -42,7 +42,7 @@ pub use error::{Error, ErrorKind, Result, have_one_cause};
 pub use half::{bf16, f16};
 pub use layout::view::{Span, View};
 pub use layout::{Layout, MAX_ELEMENTS, MAX_PARTS, MAX_RANK, Shape, Strides, checked_len};
-pub use memory::{Allocator, Buffer, Outlined, host_vec};
+pub use memory::{Allocator, Buffer, HostData, Outlined, host_vec};
 pub use op::{Op, PerOutput};
 pub use sched::{Load, Memory, MemoryStats};
 pub use sorting::{sort_by, sort_by_key};

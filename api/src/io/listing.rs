@@ -1,6 +1,6 @@
 //! Lists in errors, cut to what a reader takes in, and what the names in them have in common.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 
 /// The most items of one list.
@@ -42,7 +42,7 @@ pub(super) fn prefix_advice(missing: &[String], unexpected: &[String]) -> Option
 /// The prefix whose removal turns the most of `long` into names of `short`, and how many.
 fn best_prefix<'a>(long: &'a [String], short: &[String]) -> Option<(usize, &'a str)> {
     let short: HashSet<&str> = short.iter().map(String::as_str).collect();
-    let mut counts = BTreeMap::new();
+    let mut counts = HashMap::new();
     for (prefix, rest) in long.iter().flat_map(|name| splits(name)) {
         if short.contains(rest) {
             *counts.entry(prefix).or_insert(0) += 1;

@@ -2,7 +2,7 @@
 
 use cantus_autograd::{Spec, Value};
 use cantus_runtime::op::Fill;
-use cantus_runtime::{Array, MAX_ELEMENTS, Shape, ensure};
+use cantus_runtime::{Array, HostData, MAX_ELEMENTS, Shape, ensure};
 
 use super::shape::infer;
 use super::{composed, primitive};
@@ -15,8 +15,9 @@ fn filled(number: Scalar, spec: &Spec) -> Result<Value> {
     Value::fill(Fill::Constant(number), spec)
 }
 
-fn uploaded<T: Element>(data: Vec<T>, shape: &[usize], creation: &Creation) -> Result<Value> {
-    Value::from(Array::from_vec(data, shape, creation.device.0)?).cast(creation.dtype_or(T::DTYPE))
+fn uploaded(data: HostData, shape: &[usize], creation: &Creation) -> Result<Value> {
+    let dtype = creation.dtype_or(data.dtype());
+    Value::from(Array::from_host(data, shape, creation.device.0)?).cast(dtype)
 }
 
 fn range(numbers: [Scalar; 3], creation: &Creation) -> Result<Tensor> {
@@ -126,7 +127,7 @@ impl Tensor {
         primitive("new", [], |[]| {
             let mut shape = Shape::new();
             D::measure(Some(&data), &mut shape);
-            uploaded(data.into_flat(&shape)?, &shape, &creation.into())
+            uploaded(HostData::new(data.into_flat(&shape)?), &shape, &creation.into())
         })
     }
 
@@ -139,13 +140,13 @@ impl Tensor {
         shape: impl Ints,
         creation: impl Into<Creation>,
     ) -> Self {
-        Self::adopting(data, &shape.to_list(), &creation.into())
+        Self::adopting(HostData::new(data), &shape.to_list(), &creation.into())
     }
 
     #[track_caller]
-    fn adopting<T: Element>(data: Vec<T>, shape: &[i64], creation: &Creation) -> Self {
+    fn adopting(data: HostData, shape: &[i64], creation: &Creation) -> Self {
         primitive("from_vec", [], |[]| {
-            let shape = infer(shape, data.len())?;
+            let shape = infer(shape, data.count())?;
             uploaded(data, &shape, creation)
         })
     }

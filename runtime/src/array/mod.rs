@@ -35,12 +35,13 @@ pub struct Array {
 impl Array {
     /// A tensor of `data`, in row-major order. A host device keeps the `Vec` itself.
     pub fn from_vec<T: Element>(data: Vec<T>, shape: &[usize], device: Device) -> Result<Self> {
-        Self::from_host(HostData::new(data), T::DTYPE, shape, device)
+        Self::from_host(HostData::new(data), shape, device)
     }
 
-    fn from_host(data: HostData, dtype: DType, shape: &[usize], device: Device) -> Result<Self> {
+    /// The same, for a `Vec` of any type.
+    pub fn from_host(data: HostData, shape: &[usize], device: Device) -> Result<Self> {
         let layout = Layout::packed(shape)?;
-        let (given, needed) = (data.bytes / dtype.size(), layout.len());
+        let (dtype, given, needed) = (data.dtype(), data.count(), layout.len());
         ensure!(given == needed, Shape, "shape {shape:?} needs {needed} elements, not {given}");
         let on_host =
             Self::queue(device, layout, dtype, Arrays::new(), |output| Task::Adopt(data, output));

@@ -9,7 +9,7 @@ use super::host::{HostMemory, HostShare};
 use crate::backend::check::Checks;
 use crate::sched::{ALIGNMENT, Pool, Slot};
 use crate::sync::spin_until;
-use crate::{Element, Error, Memory, MemoryStats, Recipe, Result, error, registry};
+use crate::{DType, Element, Error, Memory, MemoryStats, Recipe, Result, error, registry};
 
 /// Where an op's output is published.
 pub(crate) type BufferSlot = Slot<Buffer, Error>;
@@ -57,7 +57,7 @@ impl Allocator {
     }
 
     pub(crate) fn adopt(&'static self, data: HostData) -> Result<Buffer> {
-        let HostData { address, bytes, owner } = data;
+        let HostData { address, bytes, owner, .. } = data;
         let share = HostShare::take(bytes)?;
         if !self.pool.adopt(bytes) {
             return Err(self.exhausted(bytes));
@@ -100,16 +100,28 @@ impl Allocator {
 type AnyVec = Box<dyn Any + Send + Sync>;
 
 /// A `Vec` of the user's, on its way to becoming a buffer.
-pub(crate) struct HostData {
+pub struct HostData {
     address: usize,
     pub(crate) bytes: usize,
+    dtype: DType,
     owner: AnyVec,
 }
 
 impl HostData {
-    pub(crate) fn new<T: Element>(mut data: Vec<T>) -> Self {
+    /// Hides the type of `data`, so that the rest of its way is compiled once.
+    pub fn new<T: Element>(mut data: Vec<T>) -> Self {
         let (address, bytes) = (data.as_mut_ptr().expose_provenance(), size_of_val(&data[..]));
-        Self { address, bytes, owner: Box::new(data) }
+        Self { address, bytes, dtype: T::DTYPE, owner: Box::new(data) }
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The number of its elements.
+    pub fn count(&self) -> usize {
+        self.bytes / self.dtype.size()
     }
 }
 

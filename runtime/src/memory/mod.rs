@@ -7,7 +7,7 @@ mod host;
 mod outlined;
 mod system;
 
-pub use buffer::{Allocator, Buffer};
-pub(crate) use buffer::{BufferSlot, HostData};
+pub(crate) use buffer::BufferSlot;
+pub use buffer::{Allocator, Buffer, HostData};
 pub use host::host_vec;
 pub use outlined::Outlined;

@@ -119,16 +119,21 @@ impl Opened<'_> {
     /// # Safety
     /// `T` is the symbol's type.
     pub unsafe fn symbol<T: Copy>(&self, name: &str) -> Result<T, Missing> {
+        const { assert!(size_of::<T>() == size_of::<*const c_void>()) };
         // SAFETY: the caller's promise, and the library is never closed.
-        let symbol = unsafe { self.library.get::<T>(name) }.map(|symbol| *symbol);
+        self.address(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
+    }
+
+    fn address(&self, name: &str) -> Result<*const c_void, Missing> {
+        // SAFETY: any symbol has an address.
+        let symbol = unsafe { self.library.get::<*const c_void>(name) }.map(|symbol| *symbol);
         let file = self.file.display();
         symbol.map_err(|_| self.wanted.unusable(format_args!("at {file} has no `{name}`")))
     }
 
     /// Where it lies, which is learnt from one of its symbols.
     pub fn found(&self, symbol: &str) -> Found {
-        // SAFETY: the symbol is taken only as an address.
-        Found { path: unsafe { self.symbol(symbol) }.ok().and_then(file_of), version: None }
+        Found { path: self.address(symbol).ok().and_then(file_of), version: None }
     }
 }
 
