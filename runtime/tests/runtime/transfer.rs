@@ -82,7 +82,8 @@ fn the_sole_owner_of_a_download_takes_its_memory() {
         let data = Reading::start(full(len, 7, device)).unwrap().wait().unwrap();
         device.synchronize().unwrap();
         let address = data.as_slice::<i64>().unwrap().as_ptr();
-        assert_ne!(data.clone().into_vec::<i64>().unwrap().as_ptr(), address);
+        let copy = data.clone().into_vec::<i64>().unwrap();
+        assert_ne!(copy.as_ptr(), address);
         let mut taken = data.into_vec::<i64>().unwrap();
         assert_eq!(taken.as_ptr(), address);
         // The pool must not hand the block out again.
