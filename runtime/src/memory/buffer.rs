@@ -202,8 +202,10 @@ impl Buffer {
             Origin::Pool { alignment, .. } => *alignment == align_of::<T>(),
             _ => false,
         };
-        let values = checked::try_cast_slice::<_, T>(buffer.host_bytes()?).ok()?;
-        (is_like_vec && values.len() == len).then_some(())?;
+        if !is_like_vec || checked::try_cast_slice::<_, T>(buffer.host_bytes()?).ok()?.len() != len
+        {
+            return None;
+        }
         // The writer lets go of the slot only after it has woken the reader.
         spin_until(|| Arc::strong_count(slot) == 1);
         let mut buffer = std::mem::replace(Slot::donate(slot)?, Self::empty());
